@@ -1,0 +1,312 @@
+"""What a run stores: sharded checkpoints and Hugging Face exports, mirrored to S3 in the background.
+
+A checkpoint is a torch.distributed.checkpoint folder plus `complete.json`, written last, which holds the format
+version, the size of every file and the settings. Every method here is collective.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from common import UserError, config, ranks, storage
+from common.logging import say, warn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+FORMAT_VERSION = 1
+MARKER = "complete.json"
+SIGNS_OF_A_RUN = ("config.yaml", "metrics.jsonl", "checkpoints", "model")
+RECORDS = ("config.yaml", "metrics.jsonl", "wandb-id.txt")  # Mirrored with each checkpoint, like source/.
+EXPORT_FILE_BYTES = 5 * 10**9
+
+
+class RunStore:
+    """Owns `args.output_dir` and its mirror `args.s3_output`; also reads `args.resume` and `args.keep_checkpoints`.
+
+    Build it before the expensive work: it refuses a place that cannot be written to or that holds another run.
+    """
+
+    def __init__(self, args: Any) -> None:
+        self.folder = Path(args.output_dir).expanduser()
+        self._remote: str = (args.s3_output or "").rstrip("/")
+        self._keep: int = args.keep_checkpoints
+        self._settings = config.settings(args)
+        ranks.once_per_node(lambda: self._check_folder(args.resume))
+        if self._remote:
+            ranks.once(lambda: self._check_remote(args.resume))
+        self._uploads = storage.Background()
+        self._upload_group = ranks.patient_group("uploads")
+
+    def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer, identity: dict[str, Any]) -> int | None:
+        """Load the newest complete checkpoint, on any number of ranks, and return its step; None if there is none.
+
+        `identity` is what the step number means nothing without, such as the data. It must equal the saved one.
+        """
+        import torch.distributed.checkpoint as dcp
+        from fsspec.implementations.local import LocalFileSystem
+
+        on_disk, damaged = ranks.once_per_node(lambda: _survey(LocalFileSystem(), str(self.folder.resolve())))
+        local = set.intersection(*ranks.on_every_rank(lambda: set(on_disk)))
+        on_s3, damaged_on_s3 = ranks.once(self._survey_remote)
+        step = max(local | on_s3.keys(), default=None)
+        for lost in sorted(damaged | damaged_on_s3 | (on_disk.keys() - local)):
+            if step is None or lost > step:
+                warn(f"checkpoint step-{lost} is not used: some of its files are missing or cut short")
+        if step is None:
+            return None
+
+        place = f"{self.folder if step in local else self._remote}/checkpoints/step-{step}"
+        self._compare(place, (on_disk if step in local else on_s3)[step], identity)
+        # Each rank reads only its own slices, from S3 too.
+        dcp.load(_tensors(model, optimizer), checkpoint_id=place, process_group=ranks.patient_group())
+        say(f"resumed from {place}")
+        if step in on_s3:
+            ranks.once(functools.partial(self._restore_records, replace=step not in local))
+        elif self._remote:  # The last job ended before its upload did.
+            self._uploads.submit(lambda: self._upload_checkpoint(step))
+        return step
+
+    def save(self, step: int, model: nn.Module, optimizer: torch.optim.Optimizer, identity: dict[str, Any]) -> None:
+        """Write checkpoints/step-N. Older ones go only once it is complete and, with a mirror, uploaded."""
+        import torch.distributed.checkpoint as dcp
+
+        folder = self.folder / "checkpoints" / f"step-{step}"
+        ranks.once_per_node(lambda: _remove(folder))
+        dcp.save(_tensors(model, optimizer), checkpoint_id=folder, process_group=ranks.patient_group())
+        seen = ranks.on_every_rank(lambda: _sizes(folder))  # Nodes may have separate disks.
+        files = {name: max(sizes.get(name, 0) for sizes in seen) for name in sorted(set().union(*seen))}
+        marker = {"format_version": FORMAT_VERSION, "files": files, "identity": identity, "settings": self._settings}
+        ranks.once_per_node(lambda: _write_whole(folder / MARKER, json.dumps(marker, indent=1)))
+        if self._remote:
+            ranks.on_every_rank(self._uploads.check)
+            self._uploads.submit(lambda: self._upload_checkpoint(step))
+            return
+        if seen[0].keys() != files.keys():
+            warn(f"{folder} is spread over the nodes' disks; to resume, they need a shared folder or --s3-output")
+        ranks.once_per_node(lambda: self._prune_local(step))
+
+    def export(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype, name: str = "model"
+    ) -> None:
+        """Write a folder for `from_pretrained`. Rank 0 holds one file's worth of weights at a time."""
+        from huggingface_hub import split_torch_state_dict_into_shards
+        from safetensors.torch import save_file
+
+        folder, partial = self.folder / name, self.folder / f"{name}.partial"
+        weights: dict[str, Any] = dict(model.named_parameters())  # A tied weight appears once, as the format wants.
+        shapes = {key: torch.empty(weight.shape, dtype=dtype, device="meta") for key, weight in weights.items()}
+        plan = split_torch_state_dict_into_shards(shapes, max_shard_size=EXPORT_FILE_BYTES)
+
+        def describe() -> None:
+            shutil.rmtree(partial, ignore_errors=True)
+            tokenizer.save_pretrained(partial)
+            description = json.loads(model.config.to_json_string()) | {"dtype": str(dtype).removeprefix("torch.")}
+            (partial / "config.json").write_text(json.dumps(description, indent=2))
+            # Not save_pretrained, which rejects harmless settings that many published models have.
+            model.generation_config.to_json_file(partial / "generation_config.json")
+            if plan.is_sharded:
+                index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
+                (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+        def publish() -> None:
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+
+        ranks.once(describe)
+        for filename, keys in plan.filename_to_tensors.items():
+            tensors = {}
+            for key in keys:
+                whole = weights[key].detach().to(dtype).full_tensor()
+                if ranks.rank() == 0:
+                    tensors[key] = whole.cpu().contiguous()
+            ranks.once(functools.partial(save_file, tensors, partial / filename, {"format": "pt"}))
+        ranks.once(publish)
+        say(f"exported {folder}")
+        if self._remote:
+            self._uploads.submit(lambda: ranks.once(lambda: self._upload_export(name), self._upload_group))
+
+    def close(self) -> None:
+        """Wait for the uploads. A failed one fails the run; its local copy stays."""
+        if self._remote:
+            self._uploads.submit(lambda: ranks.once(self._upload_records, self._upload_group))
+        ranks.on_every_rank(self._uploads.finish)
+
+    # ---- Checks ----
+
+    def _check_folder(self, resume: bool) -> None:
+        if not resume and any((self.folder / name).exists() for name in SIGNS_OF_A_RUN):
+            raise UserError(f"{self.folder} already holds a run: pass --resume, or choose another --output-dir")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot make --output-dir {self.folder}: {error}") from error
+        if self._settings.get("eval_only") and any((self.folder / name).exists() for name in ("checkpoints", "model")):
+            raise UserError(f"--eval-only would replace the metrics of the run in {self.folder}: use another folder")
+
+    def _check_remote(self, resume: bool) -> None:
+        with storage.s3(self._remote) as fs:
+            fs.pipe_file(f"{self._remote}/.write-check", b"")
+            fs.rm_file(f"{self._remote}/.write-check")
+            if not resume and any(fs.exists(f"{self._remote}/{name}") for name in SIGNS_OF_A_RUN):
+                raise UserError(f"{self._remote} already holds a run: pass --resume, or choose another --s3-output")
+
+    def _compare(self, place: str, marker: dict[str, Any], identity: dict[str, Any]) -> None:
+        if marker["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{place} has format version {marker['format_version']}: it needs a newer cleanpost")
+        if differences := _differences(marker["identity"], identity):
+            raise UserError(f"{place} belongs to a different run: {differences}")
+        if differences := _differences(marker["settings"] | {"resume": True}, self._settings):
+            warn(f"settings changed since the checkpoint: {differences}")
+
+    # ---- The mirror. Uploads run in the background thread, on its own process group. ----
+
+    def _survey_remote(self) -> tuple[dict[int, Any], set[int]]:
+        if not self._remote:
+            return {}, set()
+        with storage.s3(self._remote) as fs:
+            return _survey(fs, self._remote)
+
+    def _restore_records(self, replace: bool) -> None:
+        with storage.s3(self._remote) as fs:
+            for name in RECORDS:
+                if (replace or not (self.folder / name).exists()) and fs.exists(f"{self._remote}/{name}"):
+                    fs.get_file(f"{self._remote}/{name}", str(self.folder / name))
+
+    @contextlib.contextmanager
+    def _uploading(self) -> Iterator[Any]:
+        try:
+            with storage.s3(self._remote) as fs:
+                yield fs
+        except UserError as error:
+            raise UserError(f"an upload failed, and the local copy stays in {self.folder}: {error}") from error
+
+    def _put(self, paths: list[Path]) -> None:
+        with self._uploading() as fs:
+            for path in paths:
+                fs.put_file(str(path), f"{self._remote}/{path.relative_to(self.folder)}")
+
+    def _upload_records(self) -> None:
+        with self._uploading() as fs:
+            for path in [*(self.folder / name for name in RECORDS), *self.folder.glob("source/*")]:
+                if path.is_file():  # Read in one go: training is still appending to the metrics.
+                    fs.pipe_file(f"{self._remote}/{path.relative_to(self.folder)}", path.read_bytes())
+
+    def _upload_export(self, name: str) -> None:
+        with self._uploading() as fs:
+            _remove_remote(fs, f"{self._remote}/{name}", first="config.json")
+        # config.json goes last, since nothing loads without it.
+        self._put(sorted((self.folder / name).glob("*.*"), key=lambda path: path.name == "config.json"))
+
+    def _upload_checkpoint(self, step: int) -> None:
+        folder, group = self.folder / "checkpoints" / f"step-{step}", self._upload_group
+
+        def clear() -> None:  # What an earlier attempt at this step left.
+            with self._uploading() as fs:
+                _remove_remote(fs, f"{self._remote}/checkpoints/{folder.name}", first=MARKER)
+
+        def finish() -> None:
+            self._upload_records()
+            self._put([folder / MARKER])
+            with self._uploading() as fs:
+                for old in self._outdated(fs.find(f"{self._remote}/checkpoints"), step):
+                    _remove_remote(fs, f"{self._remote}/checkpoints/step-{old}", first=MARKER)
+
+        # Each file is sent by one of the ranks that can see it.
+        seen = ranks.on_every_rank(lambda: _sizes(folder).keys() - {MARKER}, group)
+        holders = {name: [r for r, names in enumerate(seen) if name in names] for name in sorted(set().union(*seen))}
+        mine = [folder / name for i, (name, held) in enumerate(holders.items()) if held[i % len(held)] == ranks.rank()]
+        ranks.once(clear, group)
+        ranks.on_every_rank(lambda: self._put(mine), group)
+        ranks.once(finish, group)
+        if ranks.local_rank() == 0:
+            self._prune_local(step)
+
+    # ---- Keeping the last N ----
+
+    def _outdated(self, paths: list[str], newest: int) -> list[int]:
+        """The steps in `paths` that are older than the last N complete checkpoints up to `newest`."""
+        by_step = _by_step(paths)
+        complete = sorted(step for step, names in by_step.items() if MARKER in names and step <= newest)
+        oldest_kept = complete[-self._keep :][0]  # With N = 0 the slice is the whole list.
+        return [step for step in by_step if step < oldest_kept]
+
+    def _prune_local(self, newest: int) -> None:
+        paths = [os.path.join(top, name) for top, _, names in os.walk(self.folder / "checkpoints") for name in names]
+        for step in self._outdated(paths, newest):
+            _remove(self.folder / "checkpoints" / f"step-{step}")
+
+
+def _tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """The live weights and optimizer state, by parameter name. Rates and decay are left out: the settings own them."""
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    if not optimizer.state:
+        get_optimizer_state_dict(model, optimizer)  # Allocates the state by taking a step at rate 0, ...
+        for state in optimizer.state.values():
+            for tensor in state.values():
+                tensor.zero_()  # ... which must not count towards Adam's bias correction.
+    parameters = dict(model.named_parameters())
+    return {
+        "model": {name: parameter.detach() for name, parameter in parameters.items()},
+        "optimizer": {name: optimizer.state[p] for name, p in parameters.items() if p in optimizer.state},
+    }
+
+
+def _by_step(paths: list[str]) -> dict[int, dict[str, str]]:
+    """Checkpoint files as {step: {file name: path}}."""
+    steps: dict[int, dict[str, str]] = {}
+    for path in paths:
+        if match := re.search(r"/step-(\d+)/([^/]+)$", path):
+            steps.setdefault(int(match[1]), {})[match[2]] = path
+    return steps
+
+
+def _survey(fs: Any, run: str) -> tuple[dict[int, Any], set[int]]:
+    """The markers of a run's complete checkpoints, by step, and the steps of the other ones."""
+    listing = fs.find(f"{run}/checkpoints", detail=True)
+    by_step, complete = _by_step(list(listing)), {}
+    for step, paths in by_step.items():
+        with contextlib.suppress(KeyError, json.JSONDecodeError):  # A missing file, or a marker cut short.
+            marker = json.loads(fs.cat_file(paths[MARKER]))
+            if all(listing[paths[name]]["size"] == size for name, size in marker["files"].items()):
+                complete[step] = marker
+    return complete, by_step.keys() - complete.keys()
+
+
+def _differences(saved: dict[str, Any], now: dict[str, Any]) -> str:
+    return "; ".join(f"{key} was {was!r}, now {now[key]!r}" for key, was in saved.items() if now.get(key, was) != was)
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.iterdir()}
+
+
+def _write_whole(path: Path, text: str) -> None:
+    partial = path.with_suffix(f".partial-{ranks.rank()}")  # Nodes may share the folder.
+    with partial.open("w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def _remove(checkpoint: Path) -> None:
+    (checkpoint / MARKER).unlink(missing_ok=True)  # First, so that half a checkpoint never looks whole.
+    shutil.rmtree(checkpoint, ignore_errors=True)
+
+
+def _remove_remote(fs: Any, prefix: str, first: str) -> None:
+    for path in sorted(fs.find(prefix), key=lambda path: not path.endswith(f"/{first}")):
+        fs.rm_file(path)

@@ -1,0 +1,123 @@
+"""Settings: the dataclass's defaults, then a YAML file, then flags.
+
+The file is turned into flags and put before the real ones, so that one parser checks every value.
+"""
+
+import argparse
+import dataclasses
+import difflib
+import json
+import sys
+import typing
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import torch.distributed as dist
+import tyro
+import yaml
+
+from common import UserError
+
+ArgsT = TypeVar("ArgsT")
+
+JsonObject = Annotated[
+    dict[str, Any],
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="JSON",
+        instance_from_str=lambda words: _json_object(words[0]),
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda value: [json.dumps(value)],
+    ),
+]
+"""A setting that is a JSON object on the command line and a mapping in YAML."""
+
+
+def launch(main: Callable[[ArgsT], None], args_type: type[ArgsT]) -> None:
+    """Run a script's `main` on the command line's settings."""
+    try:
+        main(parse_args(args_type))
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def parse_args(args_type: type[ArgsT], argv: Sequence[str] | None = None) -> ArgsT:
+    """Parse `argv` (default: the command line) on top of the file that its `--config` names."""
+    argv = sys.argv[1:] if argv is None else argv
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--config")
+    config = finder.parse_known_args(argv)[0].config
+    file_flags = _flags_from_file(args_type, Path(config).expanduser()) if config is not None else []
+    return tyro.cli(args_type, args=[*file_flags, *argv])
+
+
+def settings(args: Any) -> dict[str, Any]:
+    """Every setting as plain data, which is valid as a config file."""
+    return {name: value for name, value in dataclasses.asdict(args).items() if name != "config"}
+
+
+def require(args: Any, names: str, is_valid: Callable[[Any], bool], expected: str) -> None:
+    """Check the settings in the space-separated `names`. Unset ones pass."""
+    for name in names.split():
+        value = getattr(args, name)
+        if value is not None and not is_valid(value):
+            raise UserError(f"{_flag(name)} must be {expected}, not {value!r}")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError(f"expected a JSON object, not {text}")
+    return value
+
+
+def _flags_from_file(args_type: type, path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            # Nodes rather than values: they keep repeated keys and line numbers, and nothing in them is run.
+            root = yaml.compose(file, yaml.SafeLoader)
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"cannot read the config {path}: {error}") from error
+    if root is None:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(f"{path}: expected lines of the form `setting: value`")
+
+    types = {name: hint for name, hint in typing.get_type_hints(args_type).items() if name != "config"}
+    flags: dict[str, list[str]] = {}
+    for key, node in root.value:
+        where, name = f"{path}, line {key.start_mark.line + 1}", str(key.value).replace("-", "_")
+        if name not in types:
+            nearest = difflib.get_close_matches(name, types, n=1, cutoff=0)[0]
+            raise UserError(f"{where}: unknown setting {key.value!r}; the nearest is {nearest!r}")
+        if name in flags:
+            raise UserError(f"{where}: {name!r} is set twice")
+        try:
+            flags[name] = _flags_for(name, types[name], node)
+        except (ValueError, TypeError, yaml.YAMLError) as error:
+            raise UserError(f"{where}: {name}: {error}") from error
+    return [word for words in flags.values() for word in words]
+
+
+def _flags_for(name: str, hint: Any, node: yaml.Node) -> list[str]:
+    constructor = yaml.constructor.SafeConstructor()
+    value = constructor.construct_object(node, deep=True)  # Refuses Python tags.
+    if value is None:
+        if type(None) not in typing.get_args(hint):
+            raise ValueError("needs a value")
+        return [_flag(name), "None"]
+    if isinstance(value, dict) and typing.get_origin(hint) is dict:
+        return [_flag(name), json.dumps(value)]
+    if not isinstance(node, yaml.ScalarNode):
+        raise ValueError("takes a single value")
+    if hint is bool:
+        if (switch := constructor.bool_values.get(node.value.lower())) is None:
+            raise ValueError(f"must be true or false, not {node.value!r}")
+        return [_flag(name if switch else f"no_{name}")]
+    return [f"{_flag(name)}={node.value}"]  # As typed: YAML itself reads 1e-6 as text and 010 as eight.

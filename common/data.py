@@ -1,0 +1,186 @@
+"""Rows in, from files, folders, S3 and the hub; and a memory-mapped table for what a script makes of them."""
+
+import contextlib
+import gzip
+import hashlib
+import itertools
+import json
+import re
+import tempfile
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import UserError, ranks, storage
+from common.logging import say
+
+SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".json.gz", ".parquet")
+SPLIT_IN_PATH = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+
+Rows = Iterator[tuple[str, Any]]  # Each row comes with its place, such as "train.jsonl, line 3", for error messages.
+Encoder = Callable[[Any, Counter[str]], Sequence[np.ndarray] | None]
+
+
+def read_rows(source: str, split: str | None = None, held_out: bool = False) -> Rows:
+    """Stream the rows of a file, a folder, an S3 object or prefix, or a hub data set (`name` or `name:subset`).
+
+    The call is collective and downloads once per node; each rank then reads for itself. A source with several splits
+    gives `split`, by default `train` or, if `held_out`, the one that is not.
+    """
+    splits = ranks.once_per_node(lambda: _find_splits(source))
+    if split is None:
+        defaults = [name for name in splits if len(splits) == 1 or (name != "train") == held_out]
+        if len(defaults) != 1:
+            raise UserError(f"{source} has the splits {list(splits)}: choose with --data-split or --eval-split")
+        split = defaults[0]
+    if split not in splits:
+        raise UserError(f"{source} has no split {split!r}, only {list(splits)}")
+    if len(splits) > 1:
+        say(f"{source}: reading the split {split!r} of {list(splits)}")
+    if not isinstance(splits[split], list):
+        return _arrow_rows(source, splits[split])
+    return itertools.chain.from_iterable(_file_rows(name, path) for name, path in splits[split])
+
+
+def _find_splits(source: str) -> dict[str, Any]:
+    """For each split, either a `datasets.Dataset` or its files as (the user's name for it, local path)."""
+    path = storage.download(source) if storage.is_s3(source) else Path(source).expanduser()
+    if path.is_file():
+        return {"train": [(source, path)]}
+    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        import datasets
+
+        loaded = datasets.load_from_disk(str(path))
+        return dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
+    if path.is_dir():
+        return _folder_splits(source, path)
+    if source.endswith(SUFFIXES) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(:.+)?", source):
+        raise UserError(f"{source}: no such file or folder")
+    import datasets
+
+    name, _, subset = source.partition(":")
+    try:
+        return dict(datasets.load_dataset(name, subset or None))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{source} is not a file or folder, and the hub did not give it: {error}") from error
+
+
+def _folder_splits(source: str, folder: Path) -> dict[str, Any]:
+    splits: dict[str, Any] = {}
+    for name in sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()):
+        if name.startswith(".") or "/." in name:
+            continue
+        if not name.lower().endswith(SUFFIXES):
+            say(f"{source}: not reading {name}, which is neither JSON nor Parquet")
+            continue
+        named = SPLIT_IN_PATH.search(name.lower())  # So that a test.jsonl beside train.jsonl is never trained on.
+        splits.setdefault(named[0] if named else "train", []).append((f"{source.rstrip('/')}/{name}", folder / name))
+    if not splits:
+        raise UserError(f"{source} holds no data files ({', '.join(SUFFIXES)})")
+    return splits
+
+
+def _file_rows(name: str, path: Path) -> Rows:
+    try:
+        yield from _parquet_rows(name, path) if path.suffix.lower() == ".parquet" else _json_rows(name, path)
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"cannot read {name}: {error}") from error
+
+
+def _json_rows(name: str, path: Path) -> Rows:
+    """JSON lines, or one document. Not through Arrow, which would reorder keys, pad rows and lose line numbers."""
+    opener: Callable[..., Any] = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig") as file:
+        first = next((line.strip() for line in file if line.strip()), "")
+        file.seek(0)
+        if first.startswith("[") or first == "{":
+            document = json.load(file)
+            for number, row in enumerate(document if isinstance(document, list) else [document], 1):
+                yield f"{name}, row {number}", row
+            return
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    yield f"{name}, line {number}", json.loads(line)
+            except json.JSONDecodeError as error:
+                raise UserError(f"{name}, line {number}: not valid JSON: {error.msg}, column {error.colno}") from error
+
+
+def _parquet_rows(name: str, path: Path) -> Rows:
+    import datasets
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(path)
+    features = datasets.Features.from_arrow_schema(file.schema_arrow)
+    rows = (features.decode_example(row) for batch in file.iter_batches(batch_size=64) for row in batch.to_pylist())
+    return _arrow_rows(name, rows, features)
+
+
+def _arrow_rows(name: str, rows: Any, features: Any = None) -> Rows:
+    features = features or rows.features
+    for number, row in enumerate(rows, 1):
+        yield f"{name}, row {number}", _without_padding(row, features)
+
+
+def _without_padding(value: Any, feature: Any) -> Any:
+    """Arrow gives every struct in a column the same keys, by adding nulls: one tool call gets another's arguments."""
+    if isinstance(value, dict) and isinstance(feature, dict):
+        return {key: _without_padding(item, feature[key]) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(feature, "feature"):
+        return [_without_padding(item, feature.feature) for item in value]
+    return value
+
+
+class Table:
+    """Records of int32 arrays in memory-mapped files: a node holds one copy, and only the pages in use.
+
+    Building it is collective. A node's ranks share out the rows, so each is encoded once per node. `encode` returns
+    a row's arrays, or None to leave it out, and adds whatever it wants reported to the counter it is given.
+    """
+
+    def __init__(self, rows: Rows, encode: Encoder) -> None:
+        node = ranks.node_ranks()
+        with contextlib.ExitStack() as stack:  # The files go at once; a mapping outlives its file's name.
+            folder = Path(ranks.once_per_node(lambda: stack.enter_context(tempfile.TemporaryDirectory())))
+            mine = itertools.islice(enumerate(rows), ranks.local_rank(), None, len(node))
+            counts = ranks.on_every_rank(lambda: _write_part(folder, mine, encode))
+            parts = [np.load(path) for path in folder.glob("*.npy")]
+            index = np.concatenate(parts) if parts else np.zeros((0, 4), np.int64)
+            index = index[index[:, 0].argsort()]  # Back in the source's order.
+            self._files = {rank: np.memmap(folder / str(rank), np.int32, "r") for rank in np.unique(index[:, 2])}
+            self.fingerprint = hashlib.sha256(index[:, 1].tobytes()).hexdigest()[:16]
+            if len(set(ranks.on_every_rank(lambda: self.fingerprint))) > 1:
+                raise UserError("the nodes' copies of the data differ")
+        self._places = index[:, 2:4]
+        self.sizes = index[:, 4:]  # [records, arrays]: the length of every array.
+        self.counts: Counter[str] = sum((counts[rank] for rank in node), Counter())
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, index: int) -> list[np.ndarray]:
+        rank, start = self._places[index]
+        ends = self.sizes[index].cumsum()
+        return np.split(np.array(self._files[rank][start : start + ends[-1]]), ends[:-1])
+
+
+def _write_part(folder: Path, rows: Iterator[tuple[int, tuple[str, Any]]], encode: Encoder) -> Counter[str]:
+    """Write this rank's records and their index: row number, checksum, rank, place in the file, array lengths."""
+    index, counts = [], Counter[str]()
+    with (folder / str(ranks.rank())).open("wb") as file:
+        for number, (where, row) in rows:
+            try:
+                arrays = encode(row, counts)
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from error
+            if arrays is not None:
+                record = np.concatenate(arrays).astype(np.int32).tobytes()
+                index.append([number, zlib.crc32(record), ranks.rank(), file.tell() // 4, *map(len, arrays)])
+                file.write(record)
+    if index:
+        np.save(folder / f"{ranks.rank()}.npy", np.array(index, np.int64))
+    return counts

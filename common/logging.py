@@ -1,0 +1,120 @@
+"""A run's record: the terminal, metrics.jsonl, the settings and source it ran with, and W&B. Rank 0 writes it all."""
+
+import importlib.metadata
+import inspect
+import itertools
+import json
+import re
+import resource
+import shutil
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from tqdm import tqdm
+
+from common import UserError, config, ranks
+
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+FILE_ONLY = ("train/epoch", "perf/tokens_computed")  # Left off the terminal, to keep a step on one line.
+
+
+def say(text: str) -> None:
+    """Print once, above the progress bar. Control characters are spelt out: agent data is full of terminal codes."""
+    if ranks.rank() == 0:
+        tqdm.write(CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text))
+        sys.stdout.flush()
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """The most this process has held: tensors on a GPU, resident memory on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+class Logger:
+    """Writes into `args.output_dir`, and reads `args.log_every` and `args.wandb_{project,entity,name}`.
+
+    `resumed_step` is the step of the checkpoint that the run continues from. Later metrics are about to be computed
+    again, so they are removed. Building a logger is collective.
+    """
+
+    def __init__(self, args: Any, total_steps: int, resumed_step: int | None = None) -> None:
+        self._folder = Path(args.output_dir).expanduser()
+        self._every, self._total_steps = args.log_every, total_steps
+        self._wandb: Any = None
+        ranks.once(lambda: self._start(args, resumed_step))
+        hidden = ranks.rank() != 0 or total_steps == 0 or not sys.stderr.isatty()
+        self._bar = tqdm(total=total_steps, initial=resumed_step or 0, unit="step", disable=hidden)
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        """Record one step. metrics.jsonl gets them all; the terminal and W&B every `log_every`-th, and evaluations."""
+        if ranks.rank() != 0:
+            return
+        with (self._folder / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps({"step": step, **metrics}) + "\n")
+        self._bar.update(step - self._bar.n)
+        if step % self._every == 0 or step == self._total_steps or any(name.startswith("eval/") for name in metrics):
+            shown = (f"{name} {_short(value)}" for name, value in metrics.items() if name not in FILE_ONLY)
+            say(f"step {step}/{self._total_steps}  " + re.sub(r"train/|perf/", "", "  ".join(shown)))
+            if self._wandb is not None:
+                self._wandb.log({"step": step, **metrics})
+
+    def close(self) -> None:
+        self._bar.close()
+        if self._wandb is not None:
+            self._wandb.finish()
+
+    def _start(self, args: Any, resumed_step: int | None) -> None:
+        source = self._folder / "source"
+        source.mkdir(parents=True, exist_ok=True)
+        if args.wandb_project is not None:  # First: a missing key should not leave a folder that counts as a run.
+            self._start_wandb(args, resumed_step)
+        (self._folder / "config.yaml").write_text(yaml.safe_dump(config.settings(args), sort_keys=False))
+        script = Path(inspect.getfile(type(args))).resolve()
+        if script.parent != source.resolve():
+            shutil.copyfile(script, source / script.name)
+        packages = sorted({f"{package.name}=={package.version}\n" for package in importlib.metadata.distributions()})
+        (source / "packages.txt").write_text("".join(packages))
+        _keep_through(self._folder / "metrics.jsonl", -1 if resumed_step is None else resumed_step)
+
+    def _start_wandb(self, args: Any, resumed_step: int | None) -> None:
+        import wandb
+
+        id_file = self._folder / "wandb-id.txt"
+        if resumed_step is None or not id_file.exists():
+            id_file.write_text(uuid.uuid4().hex[:12])
+        try:
+            self._wandb = wandb.init(
+                project=args.wandb_project,
+                entity=args.wandb_entity,
+                name=args.wandb_name,
+                id=id_file.read_text(),
+                resume="allow",
+                config=config.settings(args),
+                dir=self._folder,
+            )
+        except wandb.Error as error:
+            raise UserError(f"W&B did not start: {error}") from error
+        # Our own axis: W&B's step cannot go back, and after a resume ours does.
+        self._wandb.define_metric("*", step_metric="step")
+
+
+def _short(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.5g}"
+
+
+def _keep_through(path: Path, step: int) -> None:
+    """Cut a JSON-lines log after `step`, along with any line that a kill left unfinished."""
+    path.touch()
+    with path.open("r+b") as file:
+        kept = itertools.takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, file)
+        file.truncate(sum(map(len, kept)))

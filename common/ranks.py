@@ -1,0 +1,71 @@
+"""Slow work that other ranks wait for: downloads, tokenising, writing files.
+
+NCCL gives up after minutes and such work can take hours, so the waiting is done on a gloo group with no real time
+limit. A `UserError` on any rank is raised on all of them. Without a process group, the work simply runs.
+"""
+
+import functools
+import os
+import pickle
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch.distributed as dist
+
+from common import UserError
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0)) if dist.is_initialized() else 0
+
+
+def patient_group(purpose: str = "main") -> dist.ProcessGroup | None:
+    """All ranks, on gloo. Each thread needs a `purpose` of its own; the first call for one is collective."""
+    return _new_group(dist.group.WORLD, purpose) if dist.is_initialized() else None
+
+
+@functools.cache
+def _new_group(world: dist.ProcessGroup, purpose: str) -> dist.ProcessGroup:
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(days=7), group_desc=purpose))
+
+
+def on_every_rank(work: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
+    """Run `work` everywhere and return all the results, in rank order."""
+    if not dist.is_initialized():
+        return [work()]
+    group = group or patient_group()  # Made before the work, while the ranks are still together.
+    try:
+        outcome: T | UserError = work()
+    except UserError as error:
+        outcome = error
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, outcome, group=group)
+    for outcome in outcomes:
+        if isinstance(outcome, UserError):
+            raise outcome
+    return outcomes
+
+
+def once(work: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
+    """Run `work` on rank 0 and give every rank the result."""
+    return cast(T, on_every_rank(lambda: work() if rank() == 0 else None, group)[0])
+
+
+def once_per_node(work: Callable[[], T]) -> T:
+    """Run `work` on each node's first rank and give the node's ranks its result."""
+    # Sent as bytes: another node's result may name files that only it has, and must not be opened here.
+    results = on_every_rank(lambda: pickle.dumps(work() if local_rank() == 0 else None))
+    return cast(T, pickle.loads(results[rank() - local_rank()]))
+
+
+def node_ranks() -> list[int]:
+    """The ranks on this node. Collective."""
+    first = rank() - local_rank()
+    return [other for other, its_first in enumerate(on_every_rank(lambda: first)) if its_first == first]

@@ -1,0 +1,118 @@
+"""Files from S3 and the Hugging Face hub, and background uploads to S3.
+
+Credentials and the endpoint come from the usual AWS variables and files.
+"""
+
+import contextlib
+import fnmatch
+import hashlib
+import os
+import queue
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from common import UserError, ranks
+
+MODEL_TEXT_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+
+
+def is_s3(location: str) -> bool:
+    return location.startswith("s3://")
+
+
+@contextlib.contextmanager
+def s3(uri: str) -> Iterator[Any]:
+    """The S3 file system. What goes wrong inside becomes an error that names `uri`."""
+    import botocore.exceptions
+    import s3fs
+
+    try:
+        yield s3fs.S3FileSystem(use_listings_cache=False)  # Other ranks write too, so cached listings go stale.
+    except (OSError, botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
+        raise UserError(f"{uri}: {type(error).__name__}: {error}") from error
+
+
+def download(uri: str, wanted: Callable[[str], bool] = lambda name: True) -> Path:
+    """Copy an S3 object, or the `wanted` files below a prefix, into this machine's cache and return the copy."""
+    key = uri.removeprefix("s3://").rstrip("/")
+    with s3(uri) as fs:
+        is_file = fs.isfile(key)
+        prefix = key.rpartition("/")[0] if is_file else key
+        listing = {key: fs.info(key)} if is_file else fs.find(key, detail=True)
+        names = {path.removeprefix(prefix + "/"): info for path, info in listing.items() if not path.endswith("/")}
+        versions = sorted((name, info["ETag"]) for name, info in names.items() if wanted(name))
+        if not versions:
+            raise UserError(f"{uri}: no files to read there")
+        if any(name.startswith("/") or ".." in name.split("/") for name, _ in versions):
+            raise UserError(f"{uri}: an object's name leads outside the prefix")
+
+        # Named by its contents, so a changed object is fetched anew and a finished copy is never written to.
+        cache = Path(os.environ.get("CLEANPOST_CACHE", "~/.cache/cleanpost")).expanduser()
+        folder = cache / hashlib.sha256(repr((key, versions)).encode()).hexdigest()[:24]
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):  # Nodes may share a home folder.
+            if not folder.exists():
+                partial = folder.with_suffix(".partial")
+                shutil.rmtree(partial, ignore_errors=True)
+                for name, _ in versions:
+                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                    fs.get_file(f"{prefix}/{name}", str(partial / name))
+                partial.rename(folder)
+    return folder / versions[0][0] if is_file else folder
+
+
+def fetch_model(model: str, weights: bool = True) -> Path:
+    """The local folder of a model given as a folder, an S3 prefix or a hub id. Collective; one download per node."""
+    patterns = (*MODEL_TEXT_FILES, "model*.safetensors") if weights else MODEL_TEXT_FILES
+    return ranks.once_per_node(lambda: _fetch_model(model, patterns))
+
+
+def _fetch_model(model: str, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if is_s3(model):
+        folder = download(model, lambda name: "/" not in name and any(fnmatch.fnmatch(name, p) for p in patterns))
+    elif not (folder := Path(model).expanduser()).is_dir():
+        try:
+            folder = Path(snapshot_download(model, allow_patterns=list(patterns)))
+        except (OSError, ValueError) as error:
+            raise UserError(f"the model {model} is not a folder, and the hub did not give it: {error}") from error
+    if not (folder / "config.json").is_file():
+        raise UserError(f"the model {model} has no config.json")
+    return folder
+
+
+class Background:
+    """Runs jobs one after another while training goes on. After a failure the rest are not started."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        self._error: Exception | None = None
+        # A daemon, so that a crashed rank exits at once instead of keeping the others waiting.
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+
+    def check(self) -> None:
+        """Raise what a job has raised, if any has."""
+        if self._error is not None:
+            raise self._error
+
+    def finish(self) -> None:
+        self._jobs.put(None)
+        self._thread.join()
+        self.check()
+
+    def _work(self) -> None:
+        try:
+            for job in iter(self._jobs.get, None):
+                job()
+        except Exception as error:
+            self._error = error
