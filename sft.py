@@ -1,0 +1,939 @@
+"""Supervised fine-tuning on agent conversations, with a loss flag on every turn.
+
+An agent cloned from an expert drifts into states that the expert never showed it. On-policy expert corrections
+(Lauffer et al., arXiv:2512.14895) let the student begin an episode and the expert finish it. The student's turns are
+context and the expert's are trained, so the method is plain cross-entropy under an exact mask:
+
+    loss = -(1 / N) * sum over the step's N trained tokens of log p(token | the prompt that inference would give it)
+
+The mask is read off the chat template's own output. Some templates (Qwen3's) render a turn differently once it is
+history, which usually costs one sequence per turn. Here the conversation is laid out once, as a trunk, and each such
+turn is a short branch that sees a prefix of it. The loss is that of the separate sequences.
+
+The paper's trainer is private. We read its settings as AdamW and a mean over tokens; see docs/sft.md.
+
+    torchrun --nproc-per-node 8 sft.py --config configs/sft_swe_agent.yaml --data trajectories.jsonl
+    python sft.py --config configs/demo/sft.yaml --dry-run
+
+Shapes: T tokens in a forward, N trained tokens, S segments (trunks and branches), H heads, D head size, V vocabulary.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import json
+import math
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
+
+from common import UserError, ranks, storage
+from common.checkpoint import RunStore
+from common.config import JsonObject, launch, require
+from common.data import Table, read_rows
+from common.logging import Logger, peak_memory_gib, say, warn
+
+if TYPE_CHECKING:  # Slow imports wait until they are needed, so that --help is quick.
+    from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class Args:
+    """Supervised fine-tuning on agent conversations, with a loss flag on every turn."""
+
+    model: str
+    """Hub id, folder or s3:// prefix."""
+    config: str | None = None
+    """YAML file of settings. Flags override it."""
+
+    data: str | None = None
+    """JSONL, JSON or Parquet file, folder, s3:// prefix or hub data set (name or name:subset)."""
+    data_split: str | None = None
+    """Split of --data, where it has several. Default: train."""
+    eval_data: str | None = None
+    """Held-out conversations, in any form that --data takes."""
+    eval_split: str | None = None
+    """Split of --eval-data, where it has several. Default: the one that is not train."""
+    chat_template: str | None = None
+    """Jinja file to use in place of the model's template. The export keeps it."""
+    chat_template_kwargs: JsonObject = field(default_factory=dict)
+    """Template variables, such as '{"enable_thinking": false}'. A row's own take precedence."""
+    loss_flags: bool = True
+    """Obey per-turn flags such as mask_input_ids. Off trains every assistant turn: the paper's ablation."""
+    train_flag: str | None = None
+    """Name of a further per-turn flag, true on the turns to train."""
+    mask_flag: str | None = None
+    """Name of a further per-turn flag, true on the turns not to train."""
+    max_length: int = 32768
+    """Most tokens in a sequence."""
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    """What becomes of a longer conversation. Truncation cuts the end, which is where the expert's turns are."""
+    packing: bool = False
+    """Join whole conversations into rows of up to --max-length tokens. Batch sizes then count rows."""
+
+    batch_size: int = 16
+    """Conversations per step, over all ranks."""
+    epochs: int = 3
+    """Passes over the data, each in a new order."""
+    max_steps: int | None = None
+    """Train for this many steps instead of --epochs."""
+    lr: float = 5e-5
+    """Peak learning rate."""
+    lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """Shape after the warm-up. Cosine and linear end at 0."""
+    warmup_ratio: float = 0.05
+    """Share of the steps, rounded up, over which the rate rises from 0."""
+    weight_decay: float = 0.01
+    """AdamW's decay. Biases and norms are exempt."""
+    adam_beta1: float = 0.9
+    """Decay of Adam's mean gradient."""
+    adam_beta2: float = 0.999
+    """Decay of Adam's mean squared gradient."""
+    adam_epsilon: float = 1e-8
+    """Added to Adam's denominator."""
+    max_grad_norm: float = 1.0
+    """Clip the global gradient norm to this; inf for no clipping."""
+    seed: int = 0
+    """Seeds the data order, and dropout if the model has any."""
+
+    micro_batch_size: int = 1
+    """Conversations per forward on each rank. It changes speed and memory, not the loss."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Type of the computation and the export; auto is bf16 on CUDA, else fp32. Master weights are always fp32."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass rather than store its activations."""
+    shard_size: int | None = None
+    """HSDP: shard over groups of this many ranks and replicate across groups. Default: shard over all."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and optimizer state in host memory."""
+    collective_timeout: float = 600
+    """Seconds that a rank waits for the others within a step. Downloads, tokenising and saving have no limit."""
+
+    eval_every: float | Literal["epoch"] = 0.2
+    """A step count, a share of the run (below 1), epoch, or 0 for none. The last step is always evaluated."""
+    eval_at_start: bool = False
+    """Also evaluate before the first step."""
+    eval_only: bool = False
+    """Evaluate --model on --eval-data and stop."""
+    dry_run: bool = False
+    """Check the settings and the data, show an example and the step count, and load no weights."""
+
+    output_dir: str = "runs/sft"
+    """Folder for metrics, checkpoints and the final model."""
+    s3_output: str | None = None
+    """s3:// prefix that mirrors the output folder."""
+    resume: bool = False
+    """Continue from the newest complete checkpoint, local or on S3, or start afresh if there is none."""
+    save_every: float | Literal["epoch"] = "epoch"
+    """As --eval-every. The last step is always saved."""
+    save_at_start: bool = False
+    """Also save before the first step."""
+    save_optimizer: bool = True
+    """At each save, write a checkpoint that --resume can continue from."""
+    keep_checkpoints: int = 2
+    """Checkpoints to keep, locally and on S3; 0 keeps all."""
+    export: bool = True
+    """Write the final weights to model/, for from_pretrained."""
+    export_every_save: bool = False
+    """At each save, also write such a folder to exports/step-N/."""
+    log_every: int = 1
+    """Steps between reports to the terminal and W&B. metrics.jsonl gets every step."""
+    wandb_project: str | None = None
+    """Log to this W&B project. The key and host come from WANDB_API_KEY and WANDB_BASE_URL."""
+    wandb_entity: str | None = None
+    """W&B team or user."""
+    wandb_name: str | None = None
+    """W&B run name."""
+
+    def __post_init__(self) -> None:
+        counts = "max_length batch_size epochs max_steps micro_batch_size shard_size log_every"
+        require(self, f"{counts} adam_epsilon max_grad_norm collective_timeout", lambda x: x > 0, "above 0")
+        require(self, "lr weight_decay seed keep_checkpoints", lambda x: 0 <= x < math.inf, "0 or more")
+        require(self, "warmup_ratio", lambda x: 0 <= x <= 1, "from 0 to 1")
+        require(self, "adam_beta1 adam_beta2", lambda x: 0 <= x < 1, "at least 0 and below 1")
+        require(self, "eval_every save_every", is_interval, "a whole number of steps, a share below 1, or epoch")
+        require(self, "s3_output", storage.is_s3, "an s3:// prefix")
+        require(self, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
+        if (self.eval_data if self.eval_only else self.data) is None:
+            raise UserError("--eval-only needs --eval-data" if self.eval_only else "training needs --data")
+
+
+# ---- The method: what is trained, what each token sees, and the loss ----
+
+
+class Example(NamedTuple):
+    """A conversation as the model gets it: the trunk, then any branches."""
+
+    tokens: np.ndarray  # [T]
+    lengths: np.ndarray  # [S] tokens in each segment
+    shared: np.ndarray  # [S] trunk tokens that the segment continues from; 0 for the trunk itself
+    sources: np.ndarray  # [N] index of the token whose output predicts ...
+    targets: np.ndarray  # [N] ... this trained token
+
+
+Spans = list[tuple[int, int]]  # Trained characters of a text, as (start, end).
+
+
+def texts_to_train(turns: list[tuple[str, str]]) -> list[tuple[str, Spans]]:
+    """Cover every trained turn exactly once with as few texts as possible, the latest turn's first.
+
+    A turn is the prompt that inference would give it and the reply that it must emit. If a later text starts with
+    both, the turn is trained there. If not, the template has rewritten history, and the turn gets a text of its own.
+    """
+    texts: list[tuple[str, Spans]] = []
+    for prompt, reply in reversed(turns):
+        whole = prompt + reply
+        spans = next((spans for text, spans in texts if text.startswith(whole)), None)
+        if spans is None:
+            texts.append((whole, spans := []))
+        spans.append((len(prompt), len(whole)))
+    return texts
+
+
+def trained_positions(offsets: np.ndarray, spans: Spans) -> np.ndarray:  # [T, 2] characters of each token -> [N]
+    """A token is trained if it overlaps a span, since a reply's first spaces can fuse with the header's newline."""
+    trained = np.any([(offsets[:, 0] < end) & (offsets[:, 1] > start) for start, end in spans], axis=0)
+    return np.flatnonzero(trained[1:]) + 1  # Nothing predicts a sequence's first token.
+
+
+def trunk_and_branches(sequences: Iterable[tuple[np.ndarray, np.ndarray]]) -> Example | None:
+    """Merge (tokens, trained positions) pairs. The first is the trunk; the others add only what follows their fork."""
+    parts: list[Example] = []
+    for tokens, trained in sequences:
+        trunk = parts[0].tokens if parts else tokens[:0]
+        both = min(len(trunk), len(tokens))
+        shared = int(np.cumprod(trunk[:both] == tokens[:both]).sum())  # The length of the common prefix.
+        branch, used = tokens[shared:].copy(), sum(len(part.tokens) for part in parts)
+        index = np.concatenate([np.arange(shared), used + np.arange(len(branch))])  # Where each token ends up.
+        parts.append(Example(branch, np.array([len(branch)]), np.array([shared]), index[trained - 1], tokens[trained]))
+    return Example(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
+
+
+def attention_rule(trunk: Tensor, fork: Tensor, start: Tensor, positions: Tensor, window: int | None) -> Callable:
+    """Token q sees its trunk up to its fork, and its own segment up to itself. The tensors are [T], one per token."""
+
+    def sees(batch: Any, head: Any, q: Tensor, k: Tensor) -> Tensor:
+        visible = ((trunk[q] <= k) & (k < fork[q])) | ((start[q] <= k) & (k <= q))
+        return visible if window is None else visible & (positions[q] - positions[k] < window)
+
+    return sees
+
+
+def loss_share(logprobs: Tensor, step_tokens: int) -> Tensor:  # [N] -> []
+    """One forward's share of the step's loss. Shares add up to one mean over tokens, however the batch was split."""
+    return -logprobs.sum() / step_tokens
+
+
+def learning_rate(done: int, total: int, peak: float, warmup_ratio: float, schedule: str) -> float:
+    """The rate for the update that follows `done` others."""
+    warmup = math.ceil(warmup_ratio * total)
+    if done < warmup:
+        return peak * done / warmup
+    progress = (done - warmup) / (total - warmup)
+    return peak * {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[schedule]
+
+
+# ---- Data: any of the usual row shapes to messages, each trained or not ----
+
+Message = dict[str, Any]
+
+ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+ROLES |= {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool", "ipython": "tool"}
+# The value of each flag that means "train this turn".
+FLAGS = {"mask_input_ids": False, "masked": False, "weight": True, "train": True, "training": True, "loss": True}
+UNSUPPORTED_FLAGS = ("train_detail", "training_detail", "loss_mask")
+
+
+def parsed(value: Any, kind: type, what: str) -> Any:
+    """`value` as a list or a dict, whether it is stored as one or as JSON text."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise UserError(f"{what} is not valid JSON: {error}") from error
+    if not isinstance(value, kind):
+        raise UserError(f"{what} must be {'a list' if kind is list else 'an object'}, not {value!r:.80}")
+    return value
+
+
+def fields_of(value: Any, what: str) -> dict[str, Any]:
+    """An object without its nulls, which mean absent."""
+    return {key: item for key, item in parsed(value, dict, what).items() if item is not None}
+
+
+def as_function(value: Any, what: str) -> dict[str, Any]:
+    """A tool or a call in OpenAI's wrapping, which templates expect."""
+    wrapped = fields_of(value, what)
+    wrapped = wrapped if "function" in wrapped else {"type": "function", "function": wrapped}
+    function = fields_of(wrapped["function"], what)
+    if not isinstance(function.get("name"), str):
+        raise UserError(f"{what} has no name")
+    return wrapped | {"function": function}
+
+
+def read_message(raw: Any) -> Message:
+    message = fields_of(raw, "a message")
+    role, content = message.pop("from", message.get("role")), message.pop("value", message.get("content", ""))
+    if not isinstance(role, str) or role not in ROLES:
+        raise UserError(f"unknown role {role!r}; the known ones are {', '.join(ROLES)}")
+    calls = message.pop("tool_calls", None) or message.pop("function_call", [])
+    if role == "function_call":  # ShareGPT keeps the calls in the text.
+        calls, content = content, ""
+    calls = parsed(calls, object, "the tool calls")
+    for call in calls if isinstance(calls, list) else [calls]:
+        function = (call := as_function(call, "a tool call"))["function"]
+        # As a dict: some templates would escape a string a second time.
+        function["arguments"] = parsed(function.get("arguments") or {}, dict, "a tool call's arguments")
+        message.setdefault("tool_calls", []).append(call)
+    parts = content if isinstance(content, list) else [content]
+    return message | {"role": ROLES[role], "content": "".join(map(text_of, parts))}
+
+
+def text_of(part: Any) -> str:
+    if isinstance(part, dict) and part.get("type", "text") == "text":
+        if any(part.get(flag) is not None for flag in FLAGS):
+            raise UserError("loss flags on parts of a message are not supported; flag the whole message")
+        part = fields_of(part, "a part").get("text", part.get("content"))
+    if not isinstance(part, str):
+        raise UserError(f"content must be text, not {part!r:.80}")
+    return part
+
+
+def is_trained(message: Message, flags: dict[str, bool], trainable: bool) -> bool:
+    """What the message's flags say. Anything doubtful is an error: a flag read wrongly would undo the method."""
+    votes = {}
+    for name in (*flags, *UNSUPPORTED_FLAGS) if flags else ():
+        if name not in message:
+            continue
+        if name not in flags:
+            raise UserError(f"{name} is not supported; flag whole turns, with mask_input_ids for one")
+        if message[name] not in (0, 1):  # Not truthiness: the string "false" is true.
+            raise UserError(f"{name} must be true, false, 0 or 1, not {message[name]!r}")
+        votes[name] = message[name] == flags[name]
+    if len(set(votes.values())) > 1:
+        raise UserError(f"its flags disagree: {', '.join(f'{name}={message[name]}' for name in votes)}")
+    if any(votes.values()) and not trainable:
+        raise UserError(f"{min(votes)} marks it as trained, but only assistant turns outside `prompt` can be")
+    return trainable and all(votes.values())
+
+
+def read_conversation(row: dict[str, Any], flags: dict[str, bool]) -> tuple[list[Message], list[int]]:
+    """The row's messages, and the indices of the trained ones."""
+    columns: list[str] = [name for name in ("messages", "conversations") if name in row]
+    if not columns and "prompt" in row:
+        columns = ["prompt", *(name for name in ("completion", "response") if name in row)]
+    if len(columns) != (2 if "prompt" in columns else 1):
+        raise UserError(f"expected one of messages, conversations, or prompt with completion; found {list(row)}")
+    messages: list[Message] = []
+    trained = []
+    for column in columns:
+        for number, raw in enumerate(parsed(row[column], list, column), 1):
+            try:
+                message = read_message(raw)
+                if is_trained(message, flags, trainable=message["role"] == "assistant" and column != "prompt"):
+                    trained.append(len(messages))
+            except UserError as error:
+                raise UserError(f"message {number} of `{column}`: {error}") from error
+            messages.append(message)
+    if not row.get("system") or not messages:
+        return messages, trained
+    system = read_message({"role": "system", "content": row["system"]})
+    if messages[0]["role"] != "system":
+        return [system, *messages], [index + 1 for index in trained]
+    if messages[0]["content"] != system["content"]:
+        raise UserError("the `system` column and the system message differ")
+    return messages, trained
+
+
+# ---- Data: messages to tokens ----
+
+
+class Encoder:
+    """Turns a row into an `Example`. It compares whole renderings, and never searches for content or headers."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, args: Args) -> None:
+        self.tokenizer, self.args = tokenizer, args
+        custom = {name: trains for name, trains in ((args.train_flag, True), (args.mask_flag, False)) if name}
+        self.flags = FLAGS | custom if args.loss_flags else {}
+        self.special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+
+    def __call__(self, raw: Any, counts: Counter[str]) -> Example | None:
+        row = fields_of(raw, "a row")
+        if misplaced := [name for name in (*self.flags, *UNSUPPORTED_FLAGS) if self.flags and name in row]:
+            raise UserError(f"{misplaced[0]} is not supported on a whole row; put a flag on each message")
+        turns = self.plain_turn(row) or self.chat_turns(row, counts)
+        counts.update({"rows": 1, "trained turns": len(turns)})
+        tally = Counter[str]()
+        example = trunk_and_branches(self.sequences(texts_to_train(turns), tally))
+        if tally["trained tokens lost"] and self.args.overlong == "error":
+            raise UserError(f"longer than --max-length {self.args.max_length}")
+        if example is None or (tally["trained tokens lost"] and self.args.overlong == "drop"):
+            lost = tally["trained tokens"] + tally["trained tokens lost"]
+            counts.update({"dropped rows": 1, "trained tokens lost": lost})
+            return None
+        counts.update(tally, **{"truncated rows": int(tally["trained tokens lost"] > 0)})
+        return example
+
+    def sequences(self, texts: list[tuple[str, Spans]], tally: Counter[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each text's tokens and trained positions, cut after the last trained token that fits."""
+        for text, spans in texts:
+            # The template owns the BOS token.
+            encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            trained = trained_positions(np.array(encoded["offset_mapping"]), spans)
+            kept = trained[trained < self.args.max_length]
+            tally.update({"trained tokens": len(kept), "trained tokens lost": len(trained) - len(kept)})
+            if len(kept):
+                tally["tokens if split"] += int(kept[-1]) + 1
+                yield np.array(encoded["input_ids"][: kept[-1] + 1]), kept
+
+    def plain_turn(self, row: dict[str, Any]) -> list[tuple[str, str]]:
+        """A prompt and a completion that are plain strings get no template, only the tokenizer's BOS and EOS."""
+        prompt, reply = row.get("prompt"), row.get("completion", row.get("response"))
+        if not (isinstance(prompt, str) and isinstance(reply, str)) or "messages" in row or "conversations" in row:
+            return []
+        if unused := [name for name in ("system", "tools") if row.get(name)]:
+            raise UserError(f"plain prompt and completion strings get no template, so `{unused[0]}` would be lost")
+        bos = self.tokenizer.bos_token if self.tokenizer.bos_token_id in self.tokenizer("")["input_ids"] else ""
+        eos = self.tokenizer.eos_token
+        return [(bos + prompt.removeprefix(bos), reply.removesuffix(eos) + eos)]
+
+    def chat_turns(self, row: dict[str, Any], counts: Counter[str]) -> list[tuple[str, str]]:
+        """For each trained turn: the prompt that inference would give it, and its reply through the stop token."""
+        messages, trained = read_conversation(row, self.flags)
+        counts["templated rows"] += 1
+        counts["masked turns"] += sum(message["role"] == "assistant" for message in messages) - len(trained)
+        options = parsed(row.get("chat_template_kwargs") or {}, dict, "chat_template_kwargs")
+        if tools := parsed(row.get("tools") or [], list, "tools"):
+            options = options | {"tools": [as_function(tool, "a tool") for tool in tools]}
+        turns = []
+        for index in trained:
+            prompt = self.render(messages[:index], options, add_generation_prompt=True)
+            whole = self.render(messages[: index + 1], options)
+            if not whole.startswith(prompt):
+                at = next((i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(whole))
+                raise UserError(
+                    f"message {index + 1}: the template's prompt goes on with {prompt[at:]!r:.60} where the finished "
+                    f"turn has {whole[at:]!r:.60}. Try --chat-template-kwargs or another --chat-template"
+                )
+            reply, (stop, after_stop) = whole[len(prompt) :], self.closing
+            reply = reply.removesuffix(after_stop) if reply.endswith(stop + after_stop) else reply.rstrip()
+            if not reply.endswith((stop, *self.special_tokens)):  # A tool call may have a stop token of its own.
+                raise UserError(f"message {index + 1}: the template does not end this turn with a stop token")
+            reasoning = str(messages[index].get("reasoning_content", "")).strip()
+            counts["turns without their reasoning"] += reasoning not in reply
+            turns.append((prompt, reply))
+        if trained:
+            self.check_nothing_dropped(messages[: trained[-1] + 1], options)
+        return turns
+
+    def render(self, messages: list[Message], options: dict[str, Any], add_generation_prompt: bool = False) -> str:
+        if not messages:
+            raise UserError("the first message is a trained turn, with no prompt before it")
+        options = self.args.chat_template_kwargs | options | {"add_generation_prompt": add_generation_prompt}
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise UserError(f"the chat template failed (--chat-template FILE replaces it): {error}") from error
+
+    @functools.cached_property
+    def closing(self) -> tuple[str, str]:
+        """The stop token that ends a reply, and the untrained text that the template puts after it."""
+        probe = self.render([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "PROBE"}], {})
+        tail = probe.partition("PROBE")[2]
+        known = [(tail.index(token), token) for token in self.special_tokens if token in tail]
+        marker = re.search(r"<[^<>\s]+>|\[[^\[\]\s]+\]", tail)  # For a template that was made for another tokenizer.
+        if not (stop := min(known)[1] if known else marker and marker[0]):
+            raise UserError("the chat template puts no stop token after a reply; give one with --chat-template")
+        if not known:
+            warn(f"replies end with {stop}, which is not a special token: the model will not stop there when served")
+        return stop, tail.partition(stop)[2]
+
+    def add_stop_tokens(self, generation: GenerationConfig, counts: Counter[str]) -> None:
+        """Let the export stop where it was taught to. A base model would run on past the end of its turn."""
+        taught = {self.tokenizer.eos_token, self.closing[0] if counts["templated rows"] else None}
+        ids = [self.tokenizer.convert_tokens_to_ids(token) for token in self.special_tokens if token in taught]
+        known = [] if generation.eos_token_id is None else np.ravel(generation.eos_token_id).tolist()
+        generation.eos_token_id = list(dict.fromkeys(known + ids))
+
+    def check_nothing_dropped(self, messages: list[Message], options: dict[str, Any]) -> None:
+        """Templates skip what they do not know without a word. Render a tag in place of each thing and look for it."""
+        tags: dict[str, str] = {}
+
+        def tag(what: str) -> str:
+            return tags.setdefault(what, f"tag{len(tags)}tag")
+
+        def renamed(functions: list[dict[str, Any]], what: str) -> list[dict[str, Any]]:
+            names = (tag(f"{what} {f['function']['name']!r}") for f in functions)
+            return [f | {"function": f["function"] | {"name": name}} for f, name in zip(functions, names, strict=True)]
+
+        tagged = [dict(message) for message in messages]
+        for number, message in enumerate(tagged, 1):
+            if message["content"].strip():
+                message["content"] = tag(f"the text of message {number} ({message['role']})")
+            if "tool_calls" in message:
+                message["tool_calls"] = renamed(message["tool_calls"], f"message {number}'s call of")
+        tools = {"tools": renamed(options["tools"], "the tool")} if "tools" in options else {}
+        text = self.render(tagged, options | tools)
+        if dropped := [what for what, its_tag in tags.items() if its_tag not in text]:
+            raise UserError(f"the chat template drops {dropped[0]}; give one that keeps it with --chat-template")
+
+
+class Conversations:
+    """A tokenised data set, grouped into the rows that batch sizes count: one conversation each, unless packed."""
+
+    def __init__(self, encoder: Encoder, context: int, held_out: bool) -> None:
+        args = encoder.args
+        source, split = (args.eval_data, args.eval_split) if held_out else (args.data, args.data_split)
+        self.table = Table(read_rows(str(source), split, held_out), encoder)
+        counts = self.table.counts
+        names = "rows", "dropped rows", "truncated rows", "trained turns", "masked turns", "trained tokens"
+        say(f"{source}: " + ", ".join(f"{counts[name]:,} {name}" for name in (*names, "trained tokens lost")))
+        if len(self.table) == 0:
+            raise UserError(f"{source}: no row has a trained token within --max-length {args.max_length}")
+        sizes = Example(*self.table.sizes.T)
+        self.lengths, self.trained = sizes.tokens, sizes.targets
+        self.rows = pack(self.lengths, args.max_length) if args.packing else np.arange(len(self.table))[:, None]
+
+        tokens, if_split = self.lengths.sum(), counts["tokens if split"]
+        say(f"{source}: {tokens:,} tokens to compute; separate sequences would take {if_split / tokens:.1f} times that")
+        if lost := counts["trained tokens lost"]:
+            warn(f"--max-length loses {lost / (lost + counts['trained tokens']):.1%} of the trained tokens of {source}")
+        if (longest := min(self.lengths.max(), args.max_length)) > context:
+            warn(f"{source} has a conversation of {longest:,} tokens, and the model's context is {context:,}")
+        if unreasoned := counts["turns without their reasoning"]:
+            warn(f"the chat template leaves out the reasoning_content of {unreasoned:,} trained turns of {source}")
+        if args.loss_flags and not held_out and not counts["masked turns"]:
+            warn(f"no assistant turn of {source} is masked; if some should be, see --train-flag and --mask-flag")
+
+    def batch(self, done: int, args: Args) -> np.ndarray:
+        """The rows for the step that follows `done` others. It depends on nothing else, so a resume needs no state."""
+        epoch, place = divmod(done, math.ceil(len(self.rows) / args.batch_size))
+        return shuffled(len(self.rows), args.seed, epoch)[place * args.batch_size :][: args.batch_size]
+
+    def trained_tokens(self, batch: np.ndarray) -> int:
+        return sum(int(self.trained[self.rows[row]].sum()) for row in batch)
+
+    def micro_batches(self, batch: np.ndarray, size: int) -> Iterator[tuple[list[Example], bool]]:
+        """This rank's part of a batch, and whether each piece is the last. All ranks get as many, or FSDP hangs."""
+        by_length = sorted(batch, key=lambda row: -self.lengths[self.rows[row]].sum())  # So that ranks finish together.
+        mine = by_length[dist.get_rank() :: dist.get_world_size()]
+        most = math.ceil(len(batch) / dist.get_world_size())
+        for first in range(0, most, size):
+            examples = [Example(*self.table[i]) for row in mine[first : first + size] for i in self.rows[row]]
+            yield examples or [FILLER], first + size >= most
+
+
+FILLER = Example(*(np.array(values, np.int32) for values in ([0], [1], [0], [], [])))  # One token, nothing trained.
+
+
+@functools.lru_cache(maxsize=1)
+def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(count)  # The generator that numpy promises not to change.
+
+
+def pack(lengths: np.ndarray, capacity: int) -> list[list[int]]:
+    """Best-fit decreasing: each conversation, longest first, joins the fullest row that has room for it."""
+    rows: list[list[int]] = []
+    room: list[tuple[int, int]] = []  # (free tokens, row), sorted
+    for index in np.argsort(-lengths, kind="stable").tolist():
+        fit = bisect.bisect_left(room, (lengths[index], 0))
+        free, row = room.pop(fit) if fit < len(room) else (capacity, len(rows))
+        if row == len(rows):
+            rows.append([])
+        rows[row].append(index)
+        bisect.insort(room, (free - int(lengths[index]), row))
+    return rows
+
+
+def show(example: Example, tokenizer: PreTrainedTokenizerBase, in_full: bool) -> None:
+    """Print each segment, with its trained tokens between ⟦ and ⟧."""
+    starts = example.lengths.cumsum() - example.lengths
+    trained = set(zip(example.sources.tolist(), example.targets.tolist(), strict=True))
+    for start, length, shared in zip(starts, example.lengths, example.shared, strict=True):
+        previous = [shared - 1, *range(start, start + length - 1)]
+        pairs = zip(previous, example.tokens[start : start + length].tolist(), strict=False)
+        runs = itertools.groupby(pairs, key=trained.__contains__)
+        texts = ((marked, tokenizer.decode([token for _, token in run])) for marked, run in runs)
+        text = "".join(f"⟦{text}⟧" if marked else str(text) for marked, text in texts)
+        say(f"--- branch from token {shared} ---" if start else "--- the first conversation, ⟦trained⟧ ---")
+        say(text if in_full or len(text) < 2000 else f"[--dry-run shows what comes before] {text[-2000:]}")
+        if not in_full:
+            return
+
+
+# ---- Model: attention over trunks and branches, the head, sharding ----
+
+# Families for which this file's attention and head give transformers' own log-probs. Recurrent layers, attention
+# sinks and attention soft-caps would not. To add a family, name it here and run tests/test_model.py.
+MODEL_TYPES = "cohere cohere2 gemma gemma3_text granite llama mistral olmo2 olmo3 phi3 qwen2 qwen3 smollm3"
+QUERY_CHUNK = 512  # Queries per explicit mask.
+HEAD_CHUNK = 1024  # Positions per slice of logits. All 32,768 x 152,064 would take 20 GB.
+
+
+class Layout:
+    """Examples end to end in one unpadded row, with the few integers per token that `attention_rule` reads."""
+
+    def __init__(self, examples: list[Example], device: torch.device) -> None:
+        self.segments: list[tuple[int, int, int, int]] = []  # (trunk, fork, start, end), as indices into the row
+        sources, end = [], 0
+        for example in examples:
+            trunk = end
+            sources.append(trunk + example.sources)
+            for length, shared in zip(example.lengths.tolist(), example.shared.tolist(), strict=True):
+                self.segments.append((trunk, trunk + shared, end, end := end + length))
+
+        def joined(arrays: Iterable[np.ndarray]) -> Tensor:
+            return torch.from_numpy(np.concatenate(list(arrays))).to(device, torch.long)
+
+        self.tokens, self.targets = joined(e.tokens for e in examples), joined(e.targets for e in examples)
+        self.sources = joined(sources)
+        self.trunk, self.fork, self.start = (
+            joined(np.full(segment[3] - segment[2], segment[column]) for segment in self.segments)
+            for column in range(3)
+        )
+        self.positions = torch.arange(end, device=device) - self.start + self.fork - self.trunk
+        self.block_masks: dict[int | None, BlockMask] = {}  # By window; the layers share them.
+
+
+def attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **options: Any
+) -> tuple[Tensor, None]:  # [1, H, T, D] -> [1, T, H, D]
+    """Stands in for the model's attention. No path builds a T x T mask."""
+    window, scale, dropout = options.get("sliding_window"), options["scaling"], options["dropout"]
+    window = window if window and window < len(layout.tokens) else None
+    is_plain_causal = len(layout.segments) == 1 and window is None  # SDPA's flash kernel is the fastest at that.
+    if query.is_cuda and not is_plain_causal and not dropout:
+        return attend_in_blocks(query, key, value, layout, window, scale).transpose(1, 2), None
+    return attend_in_slices(query, key, value, layout, window, scale, dropout).transpose(1, 2), None
+
+
+def attend_in_slices(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, scale: float, dropout: float
+) -> Tensor:
+    sdpa = functools.partial(F.scaled_dot_product_attention, scale=scale, dropout_p=dropout, enable_gqa=True)
+    sees = attention_rule(layout.trunk, layout.fork, layout.start, layout.positions, window)
+
+    def masked(queries: Tensor, trunk: int, fork: int, start: int, first: int) -> Tensor:
+        last = first + queries.size(2)
+        q, k = torch.arange(first, last), torch.cat([torch.arange(trunk, fork), torch.arange(start, last)])
+        q, k = q.to(key.device), k.to(key.device)
+        return sdpa(queries, key[:, :, k], value[:, :, k], attn_mask=sees(None, None, q[:, None], k))
+
+    outputs, lengths = [], [end - start for _, _, start, end in layout.segments]
+    pieces = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
+    for (trunk, fork, start, end), queries, keys, values in zip(layout.segments, *pieces, strict=True):
+        if fork == trunk and window is None:
+            outputs.append(sdpa(queries, keys, values, is_causal=True))
+            continue
+        for first, chunk in zip(range(start, end, QUERY_CHUNK), queries.split(QUERY_CHUNK, dim=2), strict=False):
+            # Recomputed for the backward pass: otherwise every branch would keep a copy of the trunk's keys.
+            outputs.append(checkpoint(masked, chunk, trunk, fork, start, first, use_reentrant=False))
+    return torch.cat(outputs, dim=2)
+
+
+def attend_in_blocks(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, scale: float
+) -> Tensor:
+    """FlexAttention, padded to a power of two so that few lengths are compiled. Padding sees nothing and is skipped."""
+    length = query.size(2)
+    size = max(128, 1 << (length - 1).bit_length())
+    if window not in layout.block_masks:
+        columns = layout.trunk, layout.fork, layout.start, layout.positions
+        trunk, fork, start, positions = (F.pad(column, (0, size - length), value=size) for column in columns)
+        sees = attention_rule(trunk, fork, start, positions, window)
+        layout.block_masks[window] = compiled(create_block_mask)(sees, None, None, size, size, query.device)
+    padded = (F.pad(tensor, (0, 0, 0, size - length)).contiguous() for tensor in (query, key, value))
+    output = compiled(flex_attention)(*padded, block_mask=layout.block_masks[window], scale=scale, enable_gqa=True)
+    return output[:, :, :length]
+
+
+@functools.cache
+def compiled(function: Callable) -> Callable:
+    """With fullgraph, running out of recompilations is an error rather than a silent return to dense attention."""
+    torch._dynamo.config.recompile_limit = 128
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor) -> Tensor:  # [N, width], [N] -> [N]
+    """Log-probs in fp32. Each chunk's logits are recomputed for the backward pass, so [N, V] never exists."""
+
+    def logprobs(hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = lm.lm_head(hidden).float()  # [HEAD_CHUNK, V]
+        if (scale := getattr(lm.config, "logit_scale", 1) / getattr(lm.config, "logits_scaling", 1)) != 1:
+            logits = logits * scale
+        if cap := getattr(lm.config, "final_logit_softcapping", None):
+            logits = cap * torch.tanh(logits / cap)
+        return -F.cross_entropy(logits, targets, reduction="none")
+
+    chunks = zip(hidden.split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
+    return torch.cat([checkpoint(logprobs, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+class Policy(nn.Module):
+    """The root that FSDP wraps. The head runs in here because its weights are whole only inside `forward`."""
+
+    def __init__(self, lm: Any) -> None:
+        from transformers import AttentionInterface
+
+        super().__init__()
+        AttentionInterface.register("trunk_and_branches", attention)
+        lm.set_attn_implementation("trunk_and_branches")
+        self.lm = lm
+
+    def forward(self, layout: Layout) -> Tensor:  # -> [N] log-probs of the trained tokens
+        inputs = {"input_ids": layout.tokens[None], "position_ids": layout.positions[None]}
+        hidden = self.lm.model(**inputs, layout=layout, use_cache=False).last_hidden_state[0]  # [T, width]
+        return chunked_logprobs(self.lm, hidden[layout.sources], layout.targets)
+
+
+def init_distributed(timeout_seconds: float) -> torch.device:
+    """Join torchrun's process group, or make one of a single rank under plain python."""
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), **alone)
+    return device
+
+
+def load_config(folder: Path) -> PreTrainedConfig:
+    """The model's config, if this file computes that model exactly."""
+    from transformers import AutoConfig
+
+    model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    if model_type not in MODEL_TYPES.split():
+        raise UserError(f"model type {model_type!r} is not among those checked here (MODEL_TYPES): {MODEL_TYPES}")
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
+        raise UserError("this model's RoPE changes with the length of a forward, so the loss would depend on batching")
+    if getattr(config, "use_bidirectional_attention", False):
+        raise UserError("this model's attention is not causal")
+    return config
+
+
+def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
+    """Build the model with no weights, shard `wrap(model)`, and let each rank read its own slices from the files."""
+    import torch.distributed.checkpoint as dcp
+    from accelerate import init_empty_weights
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+    from transformers import AutoModelForCausalLM, GenerationConfig
+
+    with init_empty_weights(include_buffers=False):
+        lm = AutoModelForCausalLM.from_config(load_config(folder), dtype=torch.float32)
+    lm.tie_weights()  # Building on the meta device unties them.
+    if (folder / "generation_config.json").exists():
+        lm.generation_config = GenerationConfig.from_pretrained(folder)
+    if args.activation_checkpointing:
+        lm.gradient_checkpointing_enable({"use_reentrant": False})
+
+    shard_size, world_size = args.shard_size or dist.get_world_size(), dist.get_world_size()
+    shape = (world_size,) if shard_size == world_size else (world_size // shard_size, shard_size)
+    options: dict[str, Any] = {
+        "mesh": dist.init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :]),
+        "mp_policy": MixedPrecisionPolicy(compute_dtype(args, device), torch.float32, cast_forward_inputs=False),
+    }
+    if args.cpu_offload:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+    root = wrap(lm)
+    for module in (*lm.model.layers, root):  # The root holds the embedding and the head, which may be one weight.
+        fully_shard(module, **options)
+
+    buffers = dict(lm.named_buffers())  # Such as RoPE's frequencies: computed, not stored, and erased by to_empty.
+    root.to_empty(device="cpu" if args.cpu_offload else device)
+    for name, buffer in buffers.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(lm.get_submodule(owner), attribute, buffer.to(device))
+
+    weights, reader = dict(lm.named_parameters()), dcp.HuggingFaceStorageReader(str(folder))
+    stored = {name for name in reader.read_metadata().state_dict_metadata if not name.endswith("inv_freq")}
+    if odd := sorted((weights.keys() - stored) | (stored - lm.state_dict().keys())):
+        raise UserError(f"the safetensors files in {folder} do not match config.json: {odd[:3]} are on one side only")
+    with torch.no_grad():
+        dcp.load(weights, storage_reader=reader, process_group=ranks.patient_group())
+    return root
+
+
+def compute_dtype(args: Args, device: torch.device) -> torch.dtype:
+    is_half = args.precision == "bf16" or (args.precision == "auto" and device.type == "cuda")
+    return torch.bfloat16 if is_half else torch.float32
+
+
+def make_optimizer(model: nn.Module, args: Args) -> torch.optim.AdamW:
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": args.weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},  # Biases and norms.
+    ]
+    return torch.optim.AdamW(groups, args.lr, (args.adam_beta1, args.adam_beta2), args.adam_epsilon, fused=True)
+
+
+def load_tokenizer(folder: Path, chat_template: str | None) -> PreTrainedTokenizerBase:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if chat_template is not None:
+            tokenizer.chat_template = Path(chat_template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot load the tokenizer or the chat template: {error}") from error
+    return tokenizer
+
+
+# ---- Training ----
+
+
+def is_interval(every: float | str) -> bool:
+    return isinstance(every, str) or 0 <= every < 1 or (every >= 1 and every % 1 == 0)
+
+
+def due_steps(every: float | str, at_start: bool, steps_per_epoch: int, total: int) -> set[int]:
+    """The steps after which to evaluate or save. Step 0 is before training."""
+    interval = steps_per_epoch if isinstance(every, str) else math.ceil(every * total if every < 1 else every)
+    return {*range(interval, total, interval or total), total} - {0} | ({0} if at_start else set())
+
+
+def train_step(
+    policy: Any,
+    optimizer: torch.optim.Optimizer,
+    data: Conversations,
+    batch: np.ndarray,
+    args: Args,
+    device: torch.device,
+) -> dict[str, float]:
+    """One update from one global batch."""
+    began, step_tokens = time.perf_counter(), data.trained_tokens(batch)
+    totals = torch.zeros(2, dtype=torch.float64, device=device)  # Loss, tokens computed.
+    for examples, is_last in data.micro_batches(batch, args.micro_batch_size):
+        policy.set_requires_all_reduce(is_last)  # HSDP's replicas need to talk only once a step.
+        layout = Layout(examples, device)
+        loss = loss_share(policy(layout), step_tokens)
+        (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and the shares must add.
+        totals[0] += loss.detach()
+        totals[1] += len(layout.tokens)
+    dist.all_reduce(totals)
+    grad_norm = clip_gradients(policy, args.max_grad_norm)
+    optimizer.step()
+    optimizer.zero_grad()
+    (mean_loss, computed), seconds = totals.tolist(), time.perf_counter() - began
+    return {
+        "train/loss": mean_loss,
+        "train/grad_norm": grad_norm,
+        "train/lr": optimizer.param_groups[0]["lr"],
+        "train/tokens": step_tokens,
+        "perf/step_seconds": seconds,
+        "perf/tokens_computed": int(computed),
+        "perf/tokens_per_second": computed / seconds,
+        "perf/peak_memory_gib": peak_memory_gib(device),
+    }
+
+
+def clip_gradients(model: nn.Module, max_norm: float) -> float:
+    """Clip by the norm over all shards, and return that norm as it was before."""
+    grads: list[Any] = [p.grad for p in model.parameters()]
+    shards = [grad.to_local() for grad in grads]
+    # Row by row, then in fp64. A CPU's fp32 norm of a whole matrix is off by 1e-5, differently for each sharding.
+    squares = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards]).double().square().sum()
+    dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
+    if not math.isfinite(norm := squares.sqrt().item()):
+        raise UserError(f"the gradient norm is {norm}; stopped before it could reach the weights")
+    if norm > max_norm:
+        torch._foreach_mul_(shards, max_norm / norm)
+    return norm
+
+
+@torch.no_grad()
+def evaluate(policy: Any, data: Conversations, args: Args, device: torch.device) -> dict[str, float]:
+    """One sum over one count, like the training loss."""
+    policy.eval()
+    everything = np.arange(len(data.rows))
+    tokens, loss = data.trained_tokens(everything), torch.zeros((), dtype=torch.float64, device=device)
+    for examples, _ in data.micro_batches(everything, args.micro_batch_size):
+        loss += loss_share(policy(Layout(examples, device)), tokens)
+    dist.all_reduce(loss)
+    policy.reshard()  # With no backward pass to do it, the root's weights would stay gathered.
+    policy.train()
+    return {"eval/loss": loss.item(), "eval/tokens": tokens}
+
+
+def main(args: Args) -> None:
+    device = init_distributed(args.collective_timeout)
+    if dist.get_world_size() % (args.shard_size or 1):
+        raise UserError(f"--shard-size {args.shard_size} does not divide the {dist.get_world_size()} ranks")
+    store = None if args.dry_run else RunStore(args)
+
+    # Whatever is wrong with the data is found before the weights are even downloaded.
+    folder = storage.fetch_model(args.model, weights=False)
+    context = load_config(folder).max_position_embeddings
+    encoder = Encoder(load_tokenizer(folder, args.chat_template), args)
+    data = Conversations(encoder, context, held_out=args.eval_only)
+    held_out = data if args.eval_only else Conversations(encoder, context, held_out=True) if args.eval_data else None
+    show(Example(*data.table[0]), encoder.tokenizer, in_full=args.dry_run)
+
+    steps_per_epoch = math.ceil(len(data.rows) / args.batch_size)
+    total = 0 if args.eval_only else args.max_steps or args.epochs * steps_per_epoch
+    say(f"{total} steps, {steps_per_epoch} to an epoch" + ("" if held_out else "; no --eval-data, so no evaluation"))
+    if store is None:
+        return
+
+    policy = load_sharded(storage.fetch_model(args.model), Policy, args, device).train()
+    if args.eval_only:
+        logger = Logger(args, total)
+        logger.log(0, evaluate(policy, data, args, device))
+        logger.close()
+        store.close()
+        return
+
+    encoder.add_stop_tokens(policy.lm.generation_config, data.table.counts)
+    optimizer = make_optimizer(policy, args)
+    identity = {
+        "data": data.table.fingerprint,
+        "rows": len(data.rows),
+        "batch_size": args.batch_size,
+        "seed": args.seed,
+    }
+    resumed = store.resume(policy, optimizer, identity) if args.resume else None
+    logger = Logger(args, total, resumed)
+    evaluations = due_steps(args.eval_every, args.eval_at_start, steps_per_epoch, total)
+    saves = due_steps(args.save_every, args.save_at_start, steps_per_epoch, total)
+
+    for step in range(0 if resumed is None else resumed + 1, total + 1):
+        metrics = {}
+        if step > 0:  # Step 0 trains nothing: it is the model as it came.
+            torch.manual_seed(hash((args.seed, step, dist.get_rank())))  # So that there is no random state to save.
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(step - 1, total, args.lr, args.warmup_ratio, args.lr_schedule)
+            metrics = train_step(policy, optimizer, data, data.batch(step - 1, args), args, device)
+            metrics["train/epoch"] = step / steps_per_epoch
+        if held_out and step in evaluations:
+            metrics |= evaluate(policy, held_out, args, device)
+        if metrics:
+            logger.log(step, metrics)
+        if step in saves and args.export_every_save:
+            store.export(policy.lm, encoder.tokenizer, compute_dtype(args, device), f"exports/step-{step}")
+        if step in saves and args.save_optimizer:
+            store.save(step, policy, optimizer, identity)
+
+    if args.export:
+        store.export(policy.lm, encoder.tokenizer, compute_dtype(args, device))
+    logger.close()
+    store.close()
+
+
+if __name__ == "__main__":
+    launch(main, Args)
