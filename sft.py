@@ -392,6 +392,8 @@ class Encoder:
     def sequences(self, texts: list[tuple[str, Spans]], tally: Counter[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each text's tokens and trained positions, cut after the last trained token that fits."""
         for text, spans in texts:
+            if broken := re.search("[\ud800-\udfff]", text):
+                raise UserError(f"the text holds half of a character, {broken[0]!r}, as when an emoji is cut in two")
             # The template owns the BOS token.
             encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
             trained = trained_positions(np.array(encoded["offset_mapping"]), spans)

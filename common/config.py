@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import difflib
 import json
+import math
 import sys
 import typing
 from collections.abc import Callable, Sequence
@@ -120,4 +121,5 @@ def _flags_for(name: str, hint: Any, node: yaml.Node) -> list[str]:
         if (switch := constructor.bool_values.get(node.value.lower())) is None:
             raise ValueError(f"must be true or false, not {node.value!r}")
         return [_flag(name if switch else f"no_{name}")]
-    return [f"{_flag(name)}={node.value}"]  # As typed: YAML itself reads 1e-6 as text and 010 as eight.
+    # As typed, since YAML itself reads 1e-6 as text and 010 as eight. Only its way to write infinity is not Python's.
+    return [f"{_flag(name)}={value if value == math.inf else node.value}"]

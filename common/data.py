@@ -98,16 +98,23 @@ def _json_rows(name: str, path: Path) -> Rows:
         first = next((line.strip() for line in file if line.strip()), "")
         file.seek(0)
         if first.startswith("[") or first == "{":
-            document = json.load(file)
+            document = json.load(file, object_pairs_hook=_unrepeated)
             for number, row in enumerate(document if isinstance(document, list) else [document], 1):
                 yield f"{name}, row {number}", row
             return
         for number, line in enumerate(file, 1):
             try:
                 if line.strip():
-                    yield f"{name}, line {number}", json.loads(line)
-            except json.JSONDecodeError as error:
-                raise UserError(f"{name}, line {number}: not valid JSON: {error.msg}, column {error.colno}") from error
+                    yield f"{name}, line {number}", json.loads(line, object_pairs_hook=_unrepeated)
+            except ValueError as error:
+                cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+                raise UserError(f"{name}, line {number}: not valid JSON: {cause}") from error
+
+
+def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is repeated")
+    return fields
 
 
 def _parquet_rows(name: str, path: Path) -> Rows:

@@ -1,0 +1,118 @@
+import contextlib
+import importlib.util
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import sft
+from common.config import parse_args
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests/data"
+CASES = DATA / "sft-cases"
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def tiny_model(model_type="qwen3", **overrides):
+    sizes = {"vocab_size": 49152, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 32768}
+    rest = {"tie_word_embeddings": True, "initializer_range": 0.2}
+    rest |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | rest | overrides))
+
+
+def save_tiny_model(folder, tokenizer=None, **overrides):
+    tiny_model(**overrides).save_pretrained(folder)
+    if tokenizer is not None:
+        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    return folder
+
+
+def flags(**settings):
+    words = []
+    for name, value in settings.items():
+        name = name.replace("_", "-")
+        words += [f"--{name}" if value else f"--no-{name}"] if isinstance(value, bool) else [f"--{name}", str(value)]
+    return words
+
+
+def arguments(**settings):
+    return parse_args(sft.Args, flags(**settings))
+
+
+def run(**settings):
+    """Run sft.py in this process, on one rank, and return its metrics."""
+    args = arguments(**settings)
+    sft.main(args)
+    return None if args.dry_run else metrics(args.output_dir)
+
+
+def torchrun_command(ranks, *program):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    return [*launcher, "--nproc-per-node", str(ranks), *map(str, program)]
+
+
+def finish(command, **options):
+    """Run a command to its end. On a time-out it gets SIGTERM, which torchrun passes on to its ranks."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options) as process:
+        try:
+            output = process.communicate(timeout=400)[0]
+        finally:
+            process.terminate()
+    return process.returncode, output
+
+
+def run_on_ranks(ranks, jobs):
+    """Run sft.py once for each dict of settings, all in one torchrun launch, since starting up is the slow part."""
+    plan = json.dumps([flags(**job) for job in jobs])
+    code, output = finish(torchrun_command(ranks, ROOT / "tests/many_runs.py", plan))
+    assert code == 0, output
+    return output
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+
+
+def column(rows, name):
+    return [row[name] for row in rows if name in row]
+
+
+def without_timings(rows):
+    return [{name: value for name, value in row.items() if not name.startswith("perf/")} for row in rows]
+
+
+def assert_same_weights(first, second):
+    first, second = (load_file(Path(run) / "model/model.safetensors") for run in (first, second))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def chat(*contents):
+    """A row whose messages alternate between the user and the assistant."""
+    return {"messages": [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]}
+
+
+def trained_text(example, tokenizer):
+    return tokenizer.decode(example.targets.tolist())
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

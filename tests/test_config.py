@@ -1,0 +1,90 @@
+import pytest
+import yaml
+from helpers import DATA, arguments
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sft
+from common import UserError
+from common.config import parse_args, settings
+
+
+def from_file(tmp_path, text, *argv):
+    (tmp_path / "my config.yaml").write_bytes(text.encode())
+    return parse_args(sft.Args, ["--model", "m", "--config", str(tmp_path / "my config.yaml"), "--data", "d", *argv])
+
+
+def test_flags_override_the_file_and_the_file_the_defaults(tmp_path):
+    args = from_file(tmp_path, "lr: 0.1\nseed: 3\npacking: true\nexport: false", "--lr", "0.2", "--no-packing")
+    assert (args.lr, args.seed, args.packing, args.export, args.epochs) == (0.2, 3, False, False, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "value"),
+    [
+        ("", "lr", 5e-5),
+        ("lr: 1e-6", "lr", 1e-6),
+        ('lr: "1e-6"', "lr", 1e-6),
+        ("\ufeff# café\r\n\r\nlr: 1e-6\r\n", "lr", 1e-6),
+        ("batch-size: 010", "batch_size", 10),
+        ("packing: yes", "packing", True),
+        ("packing: 'True'", "packing", True),
+        ("wandb_name: no", "wandb_name", "no"),
+        ("wandb_name: --lr é", "wandb_name", "--lr é"),
+        ("max_steps: null", "max_steps", None),
+        ("save_every: 0.2", "save_every", 0.2),
+        ("eval_every: epoch", "eval_every", "epoch"),
+        ("max_grad_norm: .inf", "max_grad_norm", float("inf")),
+        ("chat_template_kwargs: {enable_thinking: false}", "chat_template_kwargs", {"enable_thinking": False}),
+    ],
+)
+def test_values_as_people_type_them(text, name, value, tmp_path):
+    assert getattr(from_file(tmp_path, text), name) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nbatchsize: 2", "line 2: unknown setting 'batchsize'; the nearest is 'batch_size'"),
+        ("batch_size: 1\nbatch-size: 2", "line 2: 'batch_size' is set twice"),
+        ("packing: maybe", "packing: must be true or false"),
+        ("lr:", "lr: needs a value"),
+        ("lr: [1, 2]", "lr: takes a single value"),
+        ("- lr", "expected lines of the form"),
+        ("lr: [", "cannot read the config"),
+        ("lr: !!python/object/apply:os.getpid []", "line 1: lr: .*python/object"),
+        ("lr: -1", "--lr must be 0 or more"),
+        ("lr: nan", "--lr must be 0 or more"),
+        ("batch_size: 0", "--batch-size must be above 0"),
+        ("save_every: 1.5", "--save-every must be a whole number of steps"),
+        ("s3_output: bucket/run", "--s3-output must be an s3:// prefix"),
+        ("output_dir: s3://bucket/run", "--output-dir must be a local folder"),
+        ("eval_only: true", "--eval-only needs --eval-data"),
+        ((DATA / "source-configs/swe_agent_sft.yaml").read_text(), "unknown setting 'dataset'"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_mistakes_are_named(text, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        from_file(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "argv", "words"),
+    [
+        ("lr_schedule: cosin", [], ["--lr-schedule", "cosine"]),
+        ("batch_size: 2.5", [], ["--batch-size", "2.5"]),
+        ("", ["--batch-sise", "2"], ["--batch-sise", "--batch-size"]),
+    ],
+)
+def test_the_parser_names_the_flag_and_what_is_valid(text, argv, words, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        from_file(tmp_path, text, *argv)
+    error = capsys.readouterr().err
+    assert all(word in error for word in words)
+
+
+@given(name=st.text(min_size=1).filter(lambda text: text[0] != "-"), lr=st.floats(0, 1), packing=st.booleans())
+def test_stored_settings_read_back_the_same(name, lr, packing, tmp_path_factory):
+    args = arguments(model="m", data="d", wandb_name=name, lr=lr, packing=packing, chat_template_kwargs='{"a": [1]}')
+    assert settings(from_file(tmp_path_factory.mktemp("config"), yaml.safe_dump(settings(args)))) == settings(args)

@@ -1,0 +1,175 @@
+"""Trunks and branches, the chunked head and the sharded loader, against transformers on one sequence at a time."""
+
+import json
+import os
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import CASES, ROOT, TEMPLATES, arguments, column, finish, flags, metrics, run, save_tiny_model, tiny_model
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
+
+import sft
+from common import UserError
+
+VOCABULARY = 23
+ARGS = arguments(model="unused", data="unused")
+# What sets a family apart, made strong enough to show at this size.
+WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+QUIRKS = {
+    "cohere": {"logit_scale": 0.3},
+    "cohere2": WINDOWS | {"logit_scale": 0.3},
+    "gemma3_text": WINDOWS | {"final_logit_softcapping": 1.5, "query_pre_attn_scalar": 5},
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.7, "embedding_multiplier": 2.0},
+    "llama": {"tie_word_embeddings": False},
+    "mistral": {"sliding_window": 4},
+    "olmo3": WINDOWS,
+    "phi3": {"sliding_window": 4},
+    "qwen2": WINDOWS | {"use_sliding_window": True},
+    "qwen3": WINDOWS | {"use_sliding_window": True},
+    "smollm3": WINDOWS | {"use_sliding_window": True, "no_rope_layers": [0, 1]},
+}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_chunks():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sft, "HEAD_CHUNK", 5)
+        patch.setattr(sft, "QUERY_CHUNK", 3)
+        yield
+
+
+def random_conversation(rng, length, branches):
+    """Sequences that share prefixes of the first, each with its trained positions."""
+    trunk = rng.integers(VOCABULARY, size=length)
+    forks, tails = rng.integers(length + 1, size=branches), rng.integers(9, size=branches)
+    others = [np.append(trunk[:fork], rng.integers(VOCABULARY, size=n)) for fork, n in zip(forks, tails, strict=True)]
+    sequences = [tokens for tokens in [trunk, *others] if len(tokens) > 1]
+    return [(tokens, np.unique(rng.integers(1, len(tokens), size=6))) for tokens in sequences]
+
+
+def layout_of(conversations):
+    return sft.Layout([sft.trunk_and_branches(sequences) for sequences in conversations], torch.device("cpu"))
+
+
+def one_at_a_time(model, conversations):
+    logprobs = []
+    for tokens, trained in (sequence for sequences in conversations for sequence in sequences):
+        tokens = torch.from_numpy(tokens)
+        logprobs.append(model(tokens[None]).logits[0].log_softmax(-1)[trained - 1, tokens[trained]])
+    return torch.cat(logprobs)
+
+
+@pytest.mark.parametrize("model_type", sft.MODEL_TYPES.split())
+def test_each_family_gives_transformers_logprobs_and_gradients(model_type, device, tmp_path):
+    save_tiny_model(tmp_path, model_type=model_type, vocab_size=VOCABULARY, **QUIRKS.get(model_type, {}))
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    policy = sft.load_sharded(tmp_path, sft.Policy, ARGS, device)
+    conversations = [random_conversation(np.random.default_rng(seed), 17, 3) for seed in range(2)]
+
+    ours, theirs = policy(layout_of(conversations)), one_at_a_time(reference, conversations)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-5)
+    ours.mean().backward()
+    theirs.mean().backward()
+    gradients = {name: p.grad.full_tensor() for name, p in policy.lm.named_parameters()}
+    torch.testing.assert_close(gradients, {n: p.grad for n, p in reference.named_parameters()}, rtol=1e-4, atol=2e-5)
+
+
+@given(st.integers(0, 10**6), st.lists(st.tuples(st.integers(2, 20), st.integers(0, 4)), min_size=1, max_size=3))
+@torch.no_grad()
+def test_any_layout_equals_its_separate_sequences(seed, shapes):
+    rng = np.random.default_rng(seed)
+    conversations = [random_conversation(rng, *shape) for shape in shapes]
+    settings = {"vocab_size": VOCABULARY, **QUIRKS["qwen3"]}
+    ours = sft.Policy(tiny_model(**settings))(layout_of(conversations))
+    torch.testing.assert_close(ours, one_at_a_time(tiny_model(**settings), conversations), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("window", [None, 7])
+@torch.no_grad()
+def test_compiled_flex_attention_equals_the_slices(window):
+    """The CUDA path. On a CPU only its forward exists."""
+    for length in (70, 90):  # One bucket: the second must reuse the first one's kernel, with its own mask.
+        rng = np.random.default_rng(length)
+        layout = layout_of([random_conversation(rng, length, 4), random_conversation(rng, length, 0)])
+        query, key, value = (torch.randn(1, heads, len(layout.tokens), 16) for heads in (4, 2, 2))
+        with torch.compiler.set_stance("default" if length == 70 else "fail_on_recompile"):
+            in_blocks = sft.attend_in_blocks(query, key, value, layout, window, 0.3)
+        in_slices = sft.attend_in_slices(query, key, value, layout, window, 0.3, 0.0)
+        torch.testing.assert_close(in_blocks, in_slices, rtol=0, atol=1e-5)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def test_memory_is_linear_in_length_with_no_square_mask_or_full_logits(monkeypatch):
+    monkeypatch.setattr(sft, "HEAD_CHUNK", 16)
+    policy, saved_bytes = sft.Policy(tiny_model(vocab_size=4096)), {}
+    for length in (200, 2000):
+        trunk = np.arange(length)
+        branches = [(np.append(trunk[:fork], [0, 0]), np.array([fork, fork + 1])) for fork in range(10, length, 10)]
+        saved = {}
+
+        def keep(tensor, saved=saved):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with LargestTensor() as largest, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            logprobs = policy(layout_of([[(trunk, trunk[1:]), *branches]]))
+        saved_bytes[length] = sum(saved.values())
+    assert len(logprobs) > 2000
+    assert largest.elements < 2000**2 / 10
+    assert saved_bytes[2000] < 10.5 * saved_bytes[200]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "gemma2"}, "'gemma2' is not among those checked"),
+        ({"model_type": "qwen3_next"}, "'qwen3_next' is not among those checked"),
+        ({"model_type": "llama", "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE changes"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "not causal"),
+    ],
+)
+def test_models_that_would_be_computed_wrongly_are_refused(settings, message, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(UserError, match=message):
+        sft.load_config(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.extra.weight"])
+def test_missing_and_surplus_weights_are_errors(name, device, tmp_path):
+    file = save_tiny_model(tmp_path, vocab_size=VOCABULARY) / "model.safetensors"
+    weights = load_file(file)
+    if weights.pop(name, None) is None:
+        weights[name] = torch.zeros(1)
+    save_file(weights, file)
+    with pytest.raises(UserError, match=name):
+        sft.load_sharded(tmp_path, sft.Policy, ARGS, device)
+
+
+@pytest.mark.gpu
+def test_cuda_agrees_with_the_cpu(tiny, tmp_path):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ["TEST_GPUS"]}
+    if finish([sys.executable, "-c", "import torch; exit(torch.cuda.is_available())"], env=environment)[0] == 0:
+        pytest.skip("needs a CUDA device")
+    settings = {"model": tiny, "data": CASES / "uneven_lengths.jsonl", "chat_template": TEMPLATES / "qwen3.jinja"}
+    settings |= {"batch_size": 3, "lr": 1e-2, "activation_checkpointing": True}
+    expected = column(run(**settings, output_dir=tmp_path / "cpu"), "train/loss")
+    for name, extra in {"plain": {}, "offloaded": {"cpu_offload": True}}.items():
+        command = [sys.executable, ROOT / "sft.py", *flags(**settings, **extra, output_dir=tmp_path / name)]
+        code, output = finish(command, env=environment)
+        assert code == 0, output
+        assert column(metrics(tmp_path / name), "train/loss") == pytest.approx(expected, rel=0.02)  # bf16
