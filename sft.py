@@ -8,9 +8,12 @@ context and the expert's are trained, so the method is plain cross-entropy under
 
 The mask is read off the chat template's own output. Some templates (Qwen3's) render a turn differently once it is
 history, which usually costs one sequence per turn. Here the conversation is laid out once, as a trunk, and each such
-turn is a short branch that sees a prefix of it. The loss is that of the separate sequences.
+turn is a short branch that sees a prefix of it. The loss is that of the separate sequences:
 
-The paper's trainer is private. We read its settings as AdamW and a mean over tokens; see docs/sft.md.
+    separate sequences    a b c d E    and    a b X Y      (capitals are trained)
+    computed here         a b c d E X Y                    (X and Y see a b; their positions are 2 and 3)
+
+The paper's trainer is private. We read the settings of one run as AdamW and a mean over tokens; see docs/sft.md.
 
     torchrun --nproc-per-node 8 sft.py --config configs/sft_swe_agent.yaml --data trajectories.jsonl
     python sft.py --config configs/demo/sft.yaml --dry-run
@@ -31,7 +34,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import date, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -43,11 +46,11 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from common import UserError, ranks, storage
+from common import UserError, pretrained, storage
 from common.checkpoint import RunStore
-from common.config import JsonObject, launch, require
-from common.data import Table, read_rows
-from common.logging import Logger, peak_memory_gib, say, warn
+from common.config import JsonObject, due_steps, is_interval, launch, require
+from common.data import Table, fields_of, parsed, read_rows
+from common.logging import Logger, performance, say, warn
 
 if TYPE_CHECKING:  # Slow imports wait until they are needed, so that --help is quick.
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
@@ -77,7 +80,7 @@ class Args:
     loss_flags: bool = True
     """Obey per-turn flags such as mask_input_ids. Off trains every assistant turn: the paper's ablation."""
     train_flag: str | None = None
-    """Name of a further per-turn flag, true on the turns to train."""
+    """Name of a further per-turn flag, false on the turns not to train."""
     mask_flag: str | None = None
     """Name of a further per-turn flag, true on the turns not to train."""
     max_length: int = 32768
@@ -85,7 +88,7 @@ class Args:
     overlong: Literal["truncate", "drop", "error"] = "truncate"
     """What becomes of a longer conversation. Truncation cuts the end, which is where the expert's turns are."""
     packing: bool = False
-    """Join whole conversations into rows of up to --max-length tokens. Batch sizes then count rows."""
+    """Join whole conversations into packs of up to --max-length tokens. Batch sizes then count packs."""
 
     batch_size: int = 16
     """Conversations per step, over all ranks."""
@@ -180,11 +183,11 @@ class Args:
 class Example(NamedTuple):
     """A conversation as the model gets it: the trunk, then any branches."""
 
-    tokens: np.ndarray  # [T]
-    lengths: np.ndarray  # [S] tokens in each segment
-    shared: np.ndarray  # [S] trunk tokens that the segment continues from; 0 for the trunk itself
-    sources: np.ndarray  # [N] index of the token whose output predicts ...
-    targets: np.ndarray  # [N] ... this trained token
+    tokens: np.ndarray  # [T] above: a b c d E X Y
+    lengths: np.ndarray  # [S] tokens in each segment: 5, 2
+    shared: np.ndarray  # [S] trunk tokens that the segment continues from: 0, 2
+    predict_from: np.ndarray  # [N] index of the output that predicts each trained token: 3, 1, 5
+    labels: np.ndarray  # [N] the trained tokens: E X Y
 
 
 Spans = list[tuple[int, int]]  # Trained characters of a text, as (start, end).
@@ -199,10 +202,12 @@ def texts_to_train(turns: list[tuple[str, str]]) -> list[tuple[str, Spans]]:
     texts: list[tuple[str, Spans]] = []
     for prompt, reply in reversed(turns):
         whole = prompt + reply
-        spans = next((spans for text, spans in texts if text.startswith(whole)), None)
-        if spans is None:
-            texts.append((whole, spans := []))
-        spans.append((len(prompt), len(whole)))
+        for text, spans in texts:
+            if text.startswith(whole):
+                spans.append((len(prompt), len(whole)))
+                break
+        else:
+            texts.append((whole, [(len(prompt), len(whole))]))
     return texts
 
 
@@ -216,17 +221,24 @@ def trunk_and_branches(sequences: Iterable[tuple[np.ndarray, np.ndarray]]) -> Ex
     """Merge (tokens, trained positions) pairs. The first is the trunk; the others add only what follows their fork."""
     parts: list[Example] = []
     for tokens, trained in sequences:
-        trunk = parts[0].tokens if parts else tokens[:0]
-        both = min(len(trunk), len(tokens))
-        shared = int(np.cumprod(trunk[:both] == tokens[:both]).sum())  # The length of the common prefix.
-        branch, used = tokens[shared:].copy(), sum(len(part.tokens) for part in parts)
-        index = np.concatenate([np.arange(shared), used + np.arange(len(branch))])  # Where each token ends up.
+        shared = common_prefix(parts[0].tokens, tokens) if parts else 0
+        branch, start = tokens[shared:].copy(), sum(len(part.tokens) for part in parts)
+        index = np.concatenate([np.arange(shared), start + np.arange(len(branch))])  # Where each token ends up.
         parts.append(Example(branch, np.array([len(branch)]), np.array([shared]), index[trained - 1], tokens[trained]))
     return Example(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
 
 
+def common_prefix(first: np.ndarray | str, second: np.ndarray | str) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
 def attention_rule(trunk: Tensor, fork: Tensor, start: Tensor, positions: Tensor, window: int | None) -> Callable:
-    """Token q sees its trunk up to its fork, and its own segment up to itself. The tensors are [T], one per token."""
+    """Token q sees its trunk up to the fork, and its own segment up to itself.
+
+    For each token, [T]: the index at which its `trunk` begins, at which it leaves that trunk (`fork`; on the trunk
+    itself, equal to `trunk`), and at which its segment starts. Several conversations can so share one forward.
+    """
 
     def sees(batch: Any, head: Any, q: Tensor, k: Tensor) -> Tensor:
         visible = ((trunk[q] <= k) & (k < fork[q])) | ((start[q] <= k) & (k <= q))
@@ -260,22 +272,6 @@ FLAGS = {"mask_input_ids": False, "masked": False, "weight": True, "train": True
 UNSUPPORTED_FLAGS = ("train_detail", "training_detail", "loss_mask")
 
 
-def parsed(value: Any, kind: type, what: str) -> Any:
-    """`value` as a list or a dict, whether it is stored as one or as JSON text."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
-        raise UserError(f"{what} is not valid JSON: {error}") from error
-    if not isinstance(value, kind):
-        raise UserError(f"{what} must be {'a list' if kind is list else 'an object'}, not {value!r:.80}")
-    return value
-
-
-def fields_of(value: Any, what: str) -> dict[str, Any]:
-    """An object without its nulls, which mean absent."""
-    return {key: item for key, item in parsed(value, dict, what).items() if item is not None}
-
-
 def as_function(value: Any, what: str) -> dict[str, Any]:
     """A tool or a call in OpenAI's wrapping, which templates expect."""
     wrapped = fields_of(value, what)
@@ -288,9 +284,14 @@ def as_function(value: Any, what: str) -> dict[str, Any]:
 
 def read_message(raw: Any) -> Message:
     message = fields_of(raw, "a message")
-    role, content = message.pop("from", message.get("role")), message.pop("value", message.get("content", ""))
+    message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in message.items()}  # ShareGPT
+    role, content = message.get("role"), message.get("content", "")
     if not isinstance(role, str) or role not in ROLES:
         raise UserError(f"unknown role {role!r}; the known ones are {', '.join(ROLES)}")
+    for alias in message.keys() & {"reasoning", "thinking"}:
+        message.setdefault("reasoning_content", message[alias])
+    if not message.keys() & {"content", "tool_calls", "function_call", "reasoning_content"}:
+        raise UserError(f"it has no content, only {list(message)}")
     calls = message.pop("tool_calls", None) or message.pop("function_call", [])
     if role == "function_call":  # ShareGPT keeps the calls in the text.
         calls, content = content, ""
@@ -317,11 +318,9 @@ def text_of(part: Any) -> str:
 def is_trained(message: Message, flags: dict[str, bool], trainable: bool) -> bool:
     """What the message's flags say. Anything doubtful is an error: a flag read wrongly would undo the method."""
     votes = {}
-    for name in (*flags, *UNSUPPORTED_FLAGS) if flags else ():
-        if name not in message:
-            continue
-        if name not in flags:
-            raise UserError(f"{name} is not supported; flag whole turns, with mask_input_ids for one")
+    if flags and (unsupported := (message.keys() & UNSUPPORTED_FLAGS) - flags.keys()):
+        raise UserError(f"{min(unsupported)} is not supported; flag whole turns, with mask_input_ids for one")
+    for name in sorted(flags.keys() & message.keys()):
         if message[name] not in (0, 1):  # Not truthiness: the string "false" is true.
             raise UserError(f"{name} must be true, false, 0 or 1, not {message[name]!r}")
         votes[name] = message[name] == flags[name]
@@ -368,8 +367,8 @@ class Encoder:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, args: Args) -> None:
         self.tokenizer, self.args = tokenizer, args
-        custom = {name: trains for name, trains in ((args.train_flag, True), (args.mask_flag, False)) if name}
-        self.flags = FLAGS | custom if args.loss_flags else {}
+        self.own_flags = {name: trains for name, trains in ((args.train_flag, True), (args.mask_flag, False)) if name}
+        self.flags = FLAGS | self.own_flags if args.loss_flags else {}
         self.special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
     def __call__(self, raw: Any, counts: Counter[str]) -> Example | None:
@@ -408,6 +407,8 @@ class Encoder:
         prompt, reply = row.get("prompt"), row.get("completion", row.get("response"))
         if not (isinstance(prompt, str) and isinstance(reply, str)) or "messages" in row or "conversations" in row:
             return []
+        if re.match(r'\s*\[\s*\{.*"(role|from)"\s*:', prompt, re.DOTALL):  # Message lists, stored as JSON text.
+            return []
         if unused := [name for name in ("system", "tools") if row.get(name)]:
             raise UserError(f"plain prompt and completion strings get no template, so `{unused[0]}` would be lost")
         bos = self.tokenizer.bos_token if self.tokenizer.bos_token_id in self.tokenizer("")["input_ids"] else ""
@@ -419,15 +420,18 @@ class Encoder:
         messages, trained = read_conversation(row, self.flags)
         counts["templated rows"] += 1
         counts["masked turns"] += sum(message["role"] == "assistant" for message in messages) - len(trained)
+        counts.update(
+            f"masked by {name}" for m in messages for name, on in self.own_flags.items() if m.get(name) == (not on)
+        )
         options = parsed(row.get("chat_template_kwargs") or {}, dict, "chat_template_kwargs")
-        if tools := parsed(row.get("tools") or [], list, "tools"):
+        if tools := parsed(row.get("tools") or row.get("functions") or [], list, "tools"):
             options = options | {"tools": [as_function(tool, "a tool") for tool in tools]}
         turns = []
         for index in trained:
             prompt = self.render(messages[:index], options, add_generation_prompt=True)
             whole = self.render(messages[: index + 1], options)
             if not whole.startswith(prompt):
-                at = next((i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(whole))
+                at = common_prefix(prompt, whole)
                 raise UserError(
                     f"message {index + 1}: the template's prompt goes on with {prompt[at:]!r:.60} where the finished "
                     f"turn has {whole[at:]!r:.60}. Try --chat-template-kwargs or another --chat-template"
@@ -447,6 +451,7 @@ class Encoder:
         if not messages:
             raise UserError("the first message is a trained turn, with no prompt before it")
         options = self.args.chat_template_kwargs | options | {"add_generation_prompt": add_generation_prompt}
+        options["strftime_now"] = date(2025, 1, 1).strftime  # Or the tokens would change overnight, under a resume.
         try:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # A template is a program, and may raise anything.
@@ -496,7 +501,7 @@ class Encoder:
 
 
 class Conversations:
-    """A tokenised data set, grouped into the rows that batch sizes count: one conversation each, unless packed."""
+    """A tokenised data set. Batch sizes count its `packs`, which hold one conversation each unless --packing is on."""
 
     def __init__(self, encoder: Encoder, context: int, held_out: bool) -> None:
         args = encoder.args
@@ -507,9 +512,10 @@ class Conversations:
         say(f"{source}: " + ", ".join(f"{counts[name]:,} {name}" for name in (*names, "trained tokens lost")))
         if len(self.table) == 0:
             raise UserError(f"{source}: no row has a trained token within --max-length {args.max_length}")
-        sizes = Example(*self.table.sizes.T)
-        self.lengths, self.trained = sizes.tokens, sizes.targets
-        self.rows = pack(self.lengths, args.max_length) if args.packing else np.arange(len(self.table))[:, None]
+        if unused := [name for name in encoder.own_flags if not (held_out or counts[f"masked by {name}"])]:
+            raise UserError(f"{source}: the flag {unused[0]!r} masks no turn. Turns that lack it are trained")
+        self.lengths, *_, self.trained = self.table.sizes.T  # Of `tokens` and `labels`, for each conversation.
+        self.packs = best_fit(self.lengths, args.max_length) if args.packing else [[i] for i in range(len(self.table))]
 
         tokens, if_split = self.lengths.sum(), counts["tokens if split"]
         say(f"{source}: {tokens:,} tokens to compute; separate sequences would take {if_split / tokens:.1f} times that")
@@ -522,21 +528,22 @@ class Conversations:
         if args.loss_flags and not held_out and not counts["masked turns"]:
             warn(f"no assistant turn of {source} is masked; if some should be, see --train-flag and --mask-flag")
 
-    def batch(self, done: int, args: Args) -> np.ndarray:
-        """The rows for the step that follows `done` others. It depends on nothing else, so a resume needs no state."""
-        epoch, place = divmod(done, math.ceil(len(self.rows) / args.batch_size))
-        return shuffled(len(self.rows), args.seed, epoch)[place * args.batch_size :][: args.batch_size]
+    def batch(self, done: int, args: Args) -> list[list[int]]:
+        """The packs for the step that follows `done` others. They depend on nothing else: a resume needs no state."""
+        epoch, place = divmod(done, math.ceil(len(self.packs) / args.batch_size))
+        order = shuffled(len(self.packs), args.seed, epoch)
+        return [self.packs[index] for index in order[place * args.batch_size :][: args.batch_size]]
 
-    def trained_tokens(self, batch: np.ndarray) -> int:
-        return sum(int(self.trained[self.rows[row]].sum()) for row in batch)
+    def trained_tokens(self, batch: list[list[int]]) -> int:
+        return sum(int(self.trained[pack].sum()) for pack in batch)
 
-    def micro_batches(self, batch: np.ndarray, size: int) -> Iterator[tuple[list[Example], bool]]:
+    def micro_batches(self, batch: list[list[int]], size: int) -> Iterator[tuple[list[Example], bool]]:
         """This rank's part of a batch, and whether each piece is the last. All ranks get as many, or FSDP hangs."""
-        by_length = sorted(batch, key=lambda row: -self.lengths[self.rows[row]].sum())  # So that ranks finish together.
+        by_length = sorted(batch, key=lambda pack: -self.lengths[pack].sum())  # So that the ranks finish together.
         mine = by_length[dist.get_rank() :: dist.get_world_size()]
         most = math.ceil(len(batch) / dist.get_world_size())
         for first in range(0, most, size):
-            examples = [Example(*self.table[i]) for row in mine[first : first + size] for i in self.rows[row]]
+            examples = [Example(*self.table[index]) for pack in mine[first : first + size] for index in pack]
             yield examples or [FILLER], first + size >= most
 
 
@@ -548,24 +555,24 @@ def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(count)  # The generator that numpy promises not to change.
 
 
-def pack(lengths: np.ndarray, capacity: int) -> list[list[int]]:
-    """Best-fit decreasing: each conversation, longest first, joins the fullest row that has room for it."""
-    rows: list[list[int]] = []
-    room: list[tuple[int, int]] = []  # (free tokens, row), sorted
+def best_fit(lengths: np.ndarray, capacity: int) -> list[list[int]]:
+    """Each conversation, longest first, joins the fullest pack that has room for it."""
+    packs: list[list[int]] = []
+    room: list[tuple[int, int]] = []  # (free tokens, pack), sorted
     for index in np.argsort(-lengths, kind="stable").tolist():
         fit = bisect.bisect_left(room, (lengths[index], 0))
-        free, row = room.pop(fit) if fit < len(room) else (capacity, len(rows))
-        if row == len(rows):
-            rows.append([])
-        rows[row].append(index)
-        bisect.insort(room, (free - int(lengths[index]), row))
-    return rows
+        free, pack = room.pop(fit) if fit < len(room) else (capacity, len(packs))
+        if pack == len(packs):
+            packs.append([])
+        packs[pack].append(index)
+        bisect.insort(room, (free - int(lengths[index]), pack))
+    return packs
 
 
 def show(example: Example, tokenizer: PreTrainedTokenizerBase, in_full: bool) -> None:
     """Print each segment, with its trained tokens between ⟦ and ⟧."""
     starts = example.lengths.cumsum() - example.lengths
-    trained = set(zip(example.sources.tolist(), example.targets.tolist(), strict=True))
+    trained = set(zip(example.predict_from.tolist(), example.labels.tolist(), strict=True))
     for start, length, shared in zip(starts, example.lengths, example.shared, strict=True):
         previous = [shared - 1, *range(start, start + length - 1)]
         pairs = zip(previous, example.tokens[start : start + length].tolist(), strict=False)
@@ -588,27 +595,28 @@ HEAD_CHUNK = 1024  # Positions per slice of logits. All 32,768 x 152,064 would t
 
 
 class Layout:
-    """Examples end to end in one unpadded row, with the few integers per token that `attention_rule` reads."""
+    """Examples end to end in one unpadded sequence, with the few integers per token that `attention_rule` reads."""
 
     def __init__(self, examples: list[Example], device: torch.device) -> None:
-        self.segments: list[tuple[int, int, int, int]] = []  # (trunk, fork, start, end), as indices into the row
-        sources, end = [], 0
+        self.segments: list[tuple[int, int, int, int]] = []  # (trunk, fork, start, end)
+        predict_from, start = [], 0
         for example in examples:
-            trunk = end
-            sources.append(trunk + example.sources)
+            trunk = start
+            predict_from.append(trunk + example.predict_from)
             for length, shared in zip(example.lengths.tolist(), example.shared.tolist(), strict=True):
-                self.segments.append((trunk, trunk + shared, end, end := end + length))
+                self.segments.append((trunk, trunk + shared, start, start + length))
+                start += length
 
-        def joined(arrays: Iterable[np.ndarray]) -> Tensor:
-            return torch.from_numpy(np.concatenate(list(arrays))).to(device, torch.long)
+        def joined(arrays: list[np.ndarray]) -> Tensor:
+            return torch.from_numpy(np.concatenate(arrays)).to(device, torch.long)
 
-        self.tokens, self.targets = joined(e.tokens for e in examples), joined(e.targets for e in examples)
-        self.sources = joined(sources)
-        self.trunk, self.fork, self.start = (
-            joined(np.full(segment[3] - segment[2], segment[column]) for segment in self.segments)
-            for column in range(3)
+        self.tokens, self.labels = joined([e.tokens for e in examples]), joined([e.labels for e in examples])
+        self.predict_from = joined(predict_from)
+        per_token = torch.tensor(self.segments, device=device).repeat_interleave(
+            joined([e.lengths for e in examples]), 0
         )
-        self.positions = torch.arange(end, device=device) - self.start + self.fork - self.trunk
+        self.trunk, self.fork, self.start, _ = per_token.T
+        self.positions = torch.arange(len(self.tokens), device=device) - self.start + self.fork - self.trunk
         self.block_masks: dict[int | None, BlockMask] = {}  # By window; the layers share them.
 
 
@@ -618,8 +626,8 @@ def attention(
     """Stands in for the model's attention. No path builds a T x T mask."""
     window, scale, dropout = options.get("sliding_window"), options["scaling"], options["dropout"]
     window = window if window and window < len(layout.tokens) else None
-    is_plain_causal = len(layout.segments) == 1 and window is None  # SDPA's flash kernel is the fastest at that.
-    if query.is_cuda and not is_plain_causal and not dropout:
+    suits_flash = len(layout.segments) == 1 and window is None and query.dtype != torch.float32  # SDPA's best kernel.
+    if query.is_cuda and not suits_flash and not dropout:
         return attend_in_blocks(query, key, value, layout, window, scale).transpose(1, 2), None
     return attend_in_slices(query, key, value, layout, window, scale, dropout).transpose(1, 2), None
 
@@ -656,7 +664,7 @@ def attend_in_blocks(
     size = max(128, 1 << (length - 1).bit_length())
     if window not in layout.block_masks:
         columns = layout.trunk, layout.fork, layout.start, layout.positions
-        trunk, fork, start, positions = (F.pad(column, (0, size - length), value=size) for column in columns)
+        trunk, fork, start, positions = (F.pad(c, (0, size - length), value=size).contiguous() for c in columns)
         sees = attention_rule(trunk, fork, start, positions, window)
         layout.block_masks[window] = compiled(create_block_mask)(sees, None, None, size, size, query.device)
     padded = (F.pad(tensor, (0, 0, 0, size - length)).contiguous() for tensor in (query, key, value))
@@ -700,7 +708,7 @@ class Policy(nn.Module):
     def forward(self, layout: Layout) -> Tensor:  # -> [N] log-probs of the trained tokens
         inputs = {"input_ids": layout.tokens[None], "position_ids": layout.positions[None]}
         hidden = self.lm.model(**inputs, layout=layout, use_cache=False).last_hidden_state[0]  # [T, width]
-        return chunked_logprobs(self.lm, hidden[layout.sources], layout.targets)
+        return chunked_logprobs(self.lm, hidden[layout.predict_from], layout.labels)
 
 
 def init_distributed(timeout_seconds: float) -> torch.device:
@@ -732,23 +740,13 @@ def load_config(folder: Path) -> PreTrainedConfig:
 
 def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
     """Build the model with no weights, shard `wrap(model)`, and let each rank read its own slices from the files."""
-    import torch.distributed.checkpoint as dcp
-    from accelerate import init_empty_weights
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-    from transformers import AutoModelForCausalLM, GenerationConfig
 
-    with init_empty_weights(include_buffers=False):
-        lm = AutoModelForCausalLM.from_config(load_config(folder), dtype=torch.float32)
-    lm.tie_weights()  # Building on the meta device unties them.
-    if (folder / "generation_config.json").exists():
-        lm.generation_config = GenerationConfig.from_pretrained(folder)
+    lm = pretrained.empty_model(folder, load_config(folder))
     if args.activation_checkpointing:
         lm.gradient_checkpointing_enable({"use_reentrant": False})
-
-    shard_size, world_size = args.shard_size or dist.get_world_size(), dist.get_world_size()
-    shape = (world_size,) if shard_size == world_size else (world_size // shard_size, shard_size)
     options: dict[str, Any] = {
-        "mesh": dist.init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :]),
+        "mesh": device_mesh(device.type, args.shard_size or dist.get_world_size(), args.collective_timeout),
         "mp_policy": MixedPrecisionPolicy(compute_dtype(args, device), torch.float32, cast_forward_inputs=False),
     }
     if args.cpu_offload:
@@ -762,14 +760,20 @@ def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: t
     for name, buffer in buffers.items():
         owner, _, attribute = name.rpartition(".")
         setattr(lm.get_submodule(owner), attribute, buffer.to(device))
-
-    weights, reader = dict(lm.named_parameters()), dcp.HuggingFaceStorageReader(str(folder))
-    stored = {name for name in reader.read_metadata().state_dict_metadata if not name.endswith("inv_freq")}
-    if odd := sorted((weights.keys() - stored) | (stored - lm.state_dict().keys())):
-        raise UserError(f"the safetensors files in {folder} do not match config.json: {odd[:3]} are on one side only")
-    with torch.no_grad():
-        dcp.load(weights, storage_reader=reader, process_group=ranks.patient_group())
+    pretrained.read_weights(lm, folder)
     return root
+
+
+@functools.cache
+def device_mesh(device_type: str, shard_size: int, timeout_seconds: float) -> dist.DeviceMesh:
+    replicas, left_over = divmod(dist.get_world_size(), shard_size)
+    if left_over:
+        raise UserError(f"--shard-size {shard_size} does not divide the {dist.get_world_size()} ranks")
+    sizes = {"replicate": replicas, "shard": shard_size} if replicas > 1 else {"shard": shard_size}
+    mesh = dist.init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():  # They do not inherit it.
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout_seconds), group)
+    return mesh
 
 
 def compute_dtype(args: Args, device: torch.device) -> torch.dtype:
@@ -785,36 +789,14 @@ def make_optimizer(model: nn.Module, args: Args) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, args.lr, (args.adam_beta1, args.adam_beta2), args.adam_epsilon, fused=True)
 
 
-def load_tokenizer(folder: Path, chat_template: str | None) -> PreTrainedTokenizerBase:
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if chat_template is not None:
-            tokenizer.chat_template = Path(chat_template).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot load the tokenizer or the chat template: {error}") from error
-    return tokenizer
-
-
 # ---- Training ----
-
-
-def is_interval(every: float | str) -> bool:
-    return isinstance(every, str) or 0 <= every < 1 or (every >= 1 and every % 1 == 0)
-
-
-def due_steps(every: float | str, at_start: bool, steps_per_epoch: int, total: int) -> set[int]:
-    """The steps after which to evaluate or save. Step 0 is before training."""
-    interval = steps_per_epoch if isinstance(every, str) else math.ceil(every * total if every < 1 else every)
-    return {*range(interval, total, interval or total), total} - {0} | ({0} if at_start else set())
 
 
 def train_step(
     policy: Any,
     optimizer: torch.optim.Optimizer,
     data: Conversations,
-    batch: np.ndarray,
+    batch: list[list[int]],
     args: Args,
     device: torch.device,
 ) -> dict[str, float]:
@@ -832,17 +814,9 @@ def train_step(
     grad_norm = clip_gradients(policy, args.max_grad_norm)
     optimizer.step()
     optimizer.zero_grad()
-    (mean_loss, computed), seconds = totals.tolist(), time.perf_counter() - began
-    return {
-        "train/loss": mean_loss,
-        "train/grad_norm": grad_norm,
-        "train/lr": optimizer.param_groups[0]["lr"],
-        "train/tokens": step_tokens,
-        "perf/step_seconds": seconds,
-        "perf/tokens_computed": int(computed),
-        "perf/tokens_per_second": computed / seconds,
-        "perf/peak_memory_gib": peak_memory_gib(device),
-    }
+    mean_loss, computed = totals.tolist()
+    metrics = {"train/loss": mean_loss, "train/grad_norm": grad_norm, "train/lr": optimizer.param_groups[0]["lr"]}
+    return metrics | {"train/tokens": step_tokens} | performance(began, int(computed), device)
 
 
 def clip_gradients(model: nn.Module, max_norm: float) -> float:
@@ -863,9 +837,8 @@ def clip_gradients(model: nn.Module, max_norm: float) -> float:
 def evaluate(policy: Any, data: Conversations, args: Args, device: torch.device) -> dict[str, float]:
     """One sum over one count, like the training loss."""
     policy.eval()
-    everything = np.arange(len(data.rows))
-    tokens, loss = data.trained_tokens(everything), torch.zeros((), dtype=torch.float64, device=device)
-    for examples, _ in data.micro_batches(everything, args.micro_batch_size):
+    tokens, loss = data.trained_tokens(data.packs), torch.zeros((), dtype=torch.float64, device=device)
+    for examples, _ in data.micro_batches(data.packs, args.micro_batch_size):
         loss += loss_share(policy(Layout(examples, device)), tokens)
     dist.all_reduce(loss)
     policy.reshard()  # With no backward pass to do it, the root's weights would stay gathered.
@@ -875,44 +848,32 @@ def evaluate(policy: Any, data: Conversations, args: Args, device: torch.device)
 
 def main(args: Args) -> None:
     device = init_distributed(args.collective_timeout)
-    if dist.get_world_size() % (args.shard_size or 1):
-        raise UserError(f"--shard-size {args.shard_size} does not divide the {dist.get_world_size()} ranks")
     store = None if args.dry_run else RunStore(args)
 
     # Whatever is wrong with the data is found before the weights are even downloaded.
     folder = storage.fetch_model(args.model, weights=False)
     context = load_config(folder).max_position_embeddings
-    encoder = Encoder(load_tokenizer(folder, args.chat_template), args)
-    data = Conversations(encoder, context, held_out=args.eval_only)
-    held_out = data if args.eval_only else Conversations(encoder, context, held_out=True) if args.eval_data else None
+    encoder = Encoder(pretrained.load_tokenizer(folder, args.chat_template), args)
+    held_out = Conversations(encoder, context, held_out=True) if args.eval_data else None
+    data = held_out if held_out and args.eval_only else Conversations(encoder, context, held_out=False)
     show(Example(*data.table[0]), encoder.tokenizer, in_full=args.dry_run)
 
-    steps_per_epoch = math.ceil(len(data.rows) / args.batch_size)
+    steps_per_epoch = math.ceil(len(data.packs) / args.batch_size)
     total = 0 if args.eval_only else args.max_steps or args.epochs * steps_per_epoch
     say(f"{total} steps, {steps_per_epoch} to an epoch" + ("" if held_out else "; no --eval-data, so no evaluation"))
     if store is None:
         return
 
-    policy = load_sharded(storage.fetch_model(args.model), Policy, args, device).train()
-    if args.eval_only:
-        logger = Logger(args, total)
-        logger.log(0, evaluate(policy, data, args, device))
-        logger.close()
-        store.close()
-        return
-
+    folder = storage.fetch_model(args.model)
+    policy = load_sharded(folder, Policy, args, device).train()
     encoder.add_stop_tokens(policy.lm.generation_config, data.table.counts)
     optimizer = make_optimizer(policy, args)
-    identity = {
-        "data": data.table.fingerprint,
-        "rows": len(data.rows),
-        "batch_size": args.batch_size,
-        "seed": args.seed,
-    }
-    resumed = store.resume(policy, optimizer, identity) if args.resume else None
+    identity = {"model": pretrained.fingerprint(folder), "data": data.table.fingerprint, "packs": len(data.packs)}
+    identity |= {"batch_size": args.batch_size, "seed": args.seed}
+    resumed = store.resume(policy, optimizer, identity, total) if args.resume else None
     logger = Logger(args, total, resumed)
     evaluations = due_steps(args.eval_every, args.eval_at_start, steps_per_epoch, total)
-    saves = due_steps(args.save_every, args.save_at_start, steps_per_epoch, total)
+    saves = set() if args.eval_only else due_steps(args.save_every, args.save_at_start, steps_per_epoch, total)
 
     for step in range(0 if resumed is None else resumed + 1, total + 1):
         metrics = {}
@@ -931,7 +892,7 @@ def main(args: Args) -> None:
         if step in saves and args.save_optimizer:
             store.save(step, policy, optimizer, identity)
 
-    if args.export:
+    if args.export and not args.eval_only:
         store.export(policy.lm, encoder.tokenizer, compute_dtype(args, device))
     logger.close()
     store.close()

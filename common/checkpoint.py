@@ -12,6 +12,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from common import UserError, config, ranks, storage
+from common import UserError, config, pretrained, ranks, storage
 from common.logging import say, warn
 
 if TYPE_CHECKING:
@@ -27,13 +28,14 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 MARKER = "complete.json"
-SIGNS_OF_A_RUN = ("config.yaml", "metrics.jsonl", "checkpoints", "model")
+WEIGHTS = ("checkpoints", "exports", "model")
+SIGNS_OF_A_RUN = ("config.yaml", "metrics.jsonl", *WEIGHTS)
 RECORDS = ("config.yaml", "metrics.jsonl", "wandb-id.txt")  # Mirrored with each checkpoint, like source/.
-EXPORT_FILE_BYTES = 5 * 10**9
 
 
 class RunStore:
-    """Owns `args.output_dir` and its mirror `args.s3_output`; also reads `args.resume` and `args.keep_checkpoints`.
+    """Owns `args.output_dir` and its mirror `args.s3_output`; also reads `resume`, `eval_only`, `save_optimizer`
+    and `keep_checkpoints`.
 
     Build it before the expensive work: it refuses a place that cannot be written to or that holds another run.
     """
@@ -43,13 +45,17 @@ class RunStore:
         self._remote: str = (args.s3_output or "").rstrip("/")
         self._keep: int = args.keep_checkpoints
         self._settings = config.settings(args)
-        ranks.once_per_node(lambda: self._check_folder(args.resume))
-        if self._remote:
-            ranks.once(lambda: self._check_remote(args.resume))
+        ranks.once_per_node(self._check_writable)
+        if not args.resume:
+            self._refuse_if(SIGNS_OF_A_RUN, "already holds a run: pass --resume, or choose another place")
+        if args.eval_only:
+            self._refuse_if(WEIGHTS, "holds a training run, and --eval-only would replace its metrics")
         self._uploads = storage.Background()
         self._upload_group = ranks.patient_group("uploads")
 
-    def resume(self, model: nn.Module, optimizer: torch.optim.Optimizer, identity: dict[str, Any]) -> int | None:
+    def resume(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, identity: dict[str, Any], last_step: int
+    ) -> int | None:
         """Load the newest complete checkpoint, on any number of ranks, and return its step; None if there is none.
 
         `identity` is what the step number means nothing without, such as the data. It must equal the saved one.
@@ -65,7 +71,14 @@ class RunStore:
             if step is None or lost > step:
                 warn(f"checkpoint step-{lost} is not used: some of its files are missing or cut short")
         if step is None:
+            # An export alone can come just before a run's first checkpoint, and is then about to be made again.
+            results = ("model",) if self._settings["save_optimizer"] else ("model", "exports")
+            self._refuse_if(
+                results, "holds a trained model but no checkpoint to resume; starting afresh would replace it"
+            )
             return None
+        if step > last_step:
+            raise UserError(f"the run is already at step {step}, and these settings end at step {last_step}")
 
         place = f"{self.folder if step in local else self._remote}/checkpoints/step-{step}"
         self._compare(place, (on_disk if step in local else on_s3)[step], identity)
@@ -74,8 +87,11 @@ class RunStore:
         say(f"resumed from {place}")
         if step in on_s3:
             ranks.once(functools.partial(self._restore_records, replace=step not in local))
-        elif self._remote:  # The last job ended before its upload did.
-            self._uploads.submit(lambda: self._upload_checkpoint(step))
+        if self._remote:  # The last job may have ended before its uploads did.
+            self._uploads.submit(lambda: ranks.once(self._upload_missing_exports, self._upload_group))
+            for unsent in sorted(local):
+                if unsent > max(on_s3, default=-1):
+                    self._uploads.submit(functools.partial(self._upload_checkpoint, unsent))
         return step
 
     def save(self, step: int, model: nn.Module, optimizer: torch.optim.Optimizer, identity: dict[str, Any]) -> None:
@@ -100,40 +116,9 @@ class RunStore:
     def export(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype, name: str = "model"
     ) -> None:
-        """Write a folder for `from_pretrained`. Rank 0 holds one file's worth of weights at a time."""
-        from huggingface_hub import split_torch_state_dict_into_shards
-        from safetensors.torch import save_file
-
-        folder, partial = self.folder / name, self.folder / f"{name}.partial"
-        weights: dict[str, Any] = dict(model.named_parameters())  # A tied weight appears once, as the format wants.
-        shapes = {key: torch.empty(weight.shape, dtype=dtype, device="meta") for key, weight in weights.items()}
-        plan = split_torch_state_dict_into_shards(shapes, max_shard_size=EXPORT_FILE_BYTES)
-
-        def describe() -> None:
-            shutil.rmtree(partial, ignore_errors=True)
-            tokenizer.save_pretrained(partial)
-            description = json.loads(model.config.to_json_string()) | {"dtype": str(dtype).removeprefix("torch.")}
-            (partial / "config.json").write_text(json.dumps(description, indent=2))
-            # Not save_pretrained, which rejects harmless settings that many published models have.
-            model.generation_config.to_json_file(partial / "generation_config.json")
-            if plan.is_sharded:
-                index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
-                (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
-        def publish() -> None:
-            shutil.rmtree(folder, ignore_errors=True)
-            partial.rename(folder)
-
-        ranks.once(describe)
-        for filename, keys in plan.filename_to_tensors.items():
-            tensors = {}
-            for key in keys:
-                whole = weights[key].detach().to(dtype).full_tensor()
-                if ranks.rank() == 0:
-                    tensors[key] = whole.cpu().contiguous()
-            ranks.once(functools.partial(save_file, tensors, partial / filename, {"format": "pt"}))
-        ranks.once(publish)
-        say(f"exported {folder}")
+        """Write a folder for `from_pretrained`."""
+        pretrained.export(model, tokenizer, dtype, self.folder / name)
+        say(f"exported {self.folder / name}")
         if self._remote:
             self._uploads.submit(lambda: ranks.once(lambda: self._upload_export(name), self._upload_group))
 
@@ -145,22 +130,29 @@ class RunStore:
 
     # ---- Checks ----
 
-    def _check_folder(self, resume: bool) -> None:
-        if not resume and any((self.folder / name).exists() for name in SIGNS_OF_A_RUN):
-            raise UserError(f"{self.folder} already holds a run: pass --resume, or choose another --output-dir")
+    def _check_writable(self) -> None:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
         except OSError as error:
-            raise UserError(f"cannot make --output-dir {self.folder}: {error}") from error
-        if self._settings.get("eval_only") and any((self.folder / name).exists() for name in ("checkpoints", "model")):
-            raise UserError(f"--eval-only would replace the metrics of the run in {self.folder}: use another folder")
+            raise UserError(f"cannot write to --output-dir {self.folder}: {error}") from error
+        if self._remote and ranks.rank() == 0:
+            with storage.s3(self._remote) as fs:
+                fs.pipe_file(f"{self._remote}/.write-check", b"")
+                fs.rm_file(f"{self._remote}/.write-check")
 
-    def _check_remote(self, resume: bool) -> None:
-        with storage.s3(self._remote) as fs:
-            fs.pipe_file(f"{self._remote}/.write-check", b"")
-            fs.rm_file(f"{self._remote}/.write-check")
-            if not resume and any(fs.exists(f"{self._remote}/{name}") for name in SIGNS_OF_A_RUN):
-                raise UserError(f"{self._remote} already holds a run: pass --resume, or choose another --s3-output")
+    def _refuse_if(self, names: tuple[str, ...], reason: str) -> None:
+        """Stop if the folder or its mirror holds any of `names`."""
+
+        def check() -> None:
+            if any((self.folder / name).exists() for name in names):
+                raise UserError(f"{self.folder} {reason}")
+            if self._remote:
+                with storage.s3(self._remote) as fs:
+                    if any(fs.exists(f"{self._remote}/{name}") for name in names):
+                        raise UserError(f"{self._remote} {reason}")
+
+        ranks.once_per_node(check)
 
     def _compare(self, place: str, marker: dict[str, Any], identity: dict[str, Any]) -> None:
         if marker["format_version"] > FORMAT_VERSION:
@@ -208,6 +200,13 @@ class RunStore:
             _remove_remote(fs, f"{self._remote}/{name}", first="config.json")
         # config.json goes last, since nothing loads without it.
         self._put(sorted((self.folder / name).glob("*.*"), key=lambda path: path.name == "config.json"))
+
+    def _upload_missing_exports(self) -> None:
+        with self._uploading() as fs:
+            names = [f"exports/{path.name}" for path in self.folder.glob("exports/step-*[0-9]")]
+            missing = [name for name in names if not fs.exists(f"{self._remote}/{name}/config.json")]
+        for name in missing:
+            self._upload_export(name)
 
     def _upload_checkpoint(self, step: int) -> None:
         folder, group = self.folder / "checkpoints" / f"step-{step}", self._upload_group

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import tyro
 import yaml
 
-from common import UserError
+from common import UserError, storage
 
 ArgsT = TypeVar("ArgsT")
 
@@ -40,7 +40,13 @@ def launch(main: Callable[[ArgsT], None], args_type: type[ArgsT]) -> None:
     try:
         main(parse_args(args_type))
     except UserError as error:
-        sys.exit(f"error: {error}")
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        for uploads in list(storage.Background.unfinished):  # The last good checkpoint may still be on its way.
+            try:
+                uploads.finish()
+            except UserError as upload_error:
+                print(f"error: {upload_error}", file=sys.stderr, flush=True)
+        sys.exit(1)
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -66,6 +72,18 @@ def require(args: Any, names: str, is_valid: Callable[[Any], bool], expected: st
         value = getattr(args, name)
         if value is not None and not is_valid(value):
             raise UserError(f"{_flag(name)} must be {expected}, not {value!r}")
+
+
+def is_interval(every: float | str) -> bool:
+    """Whether `every` is a whole number of steps, a share of the run, or "epoch"."""
+    return every == "epoch" or (not isinstance(every, str) and (0 <= every < 1 or (every >= 1 and every % 1 == 0)))
+
+
+def due_steps(every: float | str, at_start: bool, steps_per_epoch: int, total: int) -> set[int]:
+    """The steps after which to evaluate or save: always the last one, and step 0, before training, if `at_start`."""
+    interval = steps_per_epoch if isinstance(every, str) else math.ceil(every * total if every < 1 else every)
+    periodic = range(interval, total, interval) if interval else ()
+    return {*periodic, total, *([0] if at_start else [])}
 
 
 def _flag(name: str) -> str:

@@ -19,7 +19,9 @@ from common import UserError, ranks, storage
 from common.logging import say
 
 SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".json.gz", ".parquet")
-SPLIT_IN_PATH = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+# A split's name begins a folder's or a file's name (test/, test-00.parquet) or ends a file's (math_test.jsonl).
+SPLITS = "train|test|validation|valid|val|dev|eval"
+SPLIT_IN_PATH = re.compile(rf"(?:^|/)({SPLITS})(?![a-z])|[_.-]({SPLITS})\.(?:json|parquet)")
 
 Rows = Iterator[tuple[str, Any]]  # Each row comes with its place, such as "train.jsonl, line 3", for error messages.
 Encoder = Callable[[Any, Counter[str]], Sequence[np.ndarray] | None]
@@ -40,10 +42,27 @@ def read_rows(source: str, split: str | None = None, held_out: bool = False) -> 
     if split not in splits:
         raise UserError(f"{source} has no split {split!r}, only {list(splits)}")
     if len(splits) > 1:
-        say(f"{source}: reading the split {split!r} of {list(splits)}")
+        sizes = (f"{name} ({len(it):,} {'files' if isinstance(it, list) else 'rows'})" for name, it in splits.items())
+        say(f"{source}: reading only {split} of the splits {', '.join(sizes)}")
     if not isinstance(splits[split], list):
         return _arrow_rows(source, splits[split])
     return itertools.chain.from_iterable(_file_rows(name, path) for name, path in splits[split])
+
+
+def parsed(value: Any, kind: type, what: str) -> Any:
+    """`value` as a list or a dict, whether it is stored as one or as JSON text."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise UserError(f"{what} is not valid JSON: {error}") from error
+    if not isinstance(value, kind):
+        raise UserError(f"{what} must be {'a list' if kind is list else 'an object'}, not {value!r:.80}")
+    return value
+
+
+def fields_of(value: Any, what: str) -> dict[str, Any]:
+    """An object without its nulls, which mean absent."""
+    return {key: item for key, item in parsed(value, dict, what).items() if item is not None}
 
 
 def _find_splits(source: str) -> dict[str, Any]:
@@ -78,7 +97,8 @@ def _folder_splits(source: str, folder: Path) -> dict[str, Any]:
             say(f"{source}: not reading {name}, which is neither JSON nor Parquet")
             continue
         named = SPLIT_IN_PATH.search(name.lower())  # So that a test.jsonl beside train.jsonl is never trained on.
-        splits.setdefault(named[0] if named else "train", []).append((f"{source.rstrip('/')}/{name}", folder / name))
+        split = (named[1] or named[2]) if named else "train"
+        splits.setdefault(split, []).append((f"{source.rstrip('/')}/{name}", folder / name))
     if not splits:
         raise UserError(f"{source} holds no data files ({', '.join(SUFFIXES)})")
     return splits

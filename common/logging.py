@@ -8,6 +8,7 @@ import re
 import resource
 import shutil
 import sys
+import time
 import uuid
 from pathlib import Path
 from typing import Any
@@ -33,11 +34,20 @@ def warn(text: str) -> None:
     say(f"warning: {text}")
 
 
-def peak_memory_gib(device: torch.device) -> float:
-    """The most this process has held: tensors on a GPU, resident memory on a CPU."""
+def performance(began: float, tokens_computed: int, device: torch.device) -> dict[str, float]:
+    """The perf/* metrics of a step that started at `time.perf_counter() == began`."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+        torch.cuda.synchronize(device)
+        peak_bytes = torch.cuda.max_memory_allocated(device)
+    else:
+        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    seconds = time.perf_counter() - began
+    return {
+        "perf/step_seconds": seconds,
+        "perf/tokens_computed": tokens_computed,
+        "perf/tokens_per_second": tokens_computed / seconds,
+        "perf/peak_memory_gib": peak_bytes / 2**30,
+    }
 
 
 class Logger:

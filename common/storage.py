@@ -12,7 +12,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from filelock import FileLock
 
@@ -90,7 +90,10 @@ def _fetch_model(model: str, patterns: Sequence[str]) -> Path:
 class Background:
     """Runs jobs one after another while training goes on. After a failure the rest are not started."""
 
+    unfinished: ClassVar[set["Background"]] = set()
+
     def __init__(self) -> None:
+        self.unfinished.add(self)
         self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._error: Exception | None = None
         # A daemon, so that a crashed rank exits at once instead of keeping the others waiting.
@@ -108,6 +111,7 @@ class Background:
     def finish(self) -> None:
         self._jobs.put(None)
         self._thread.join()
+        self.unfinished.discard(self)
         self.check()
 
     def _work(self) -> None:

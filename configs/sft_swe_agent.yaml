@@ -1,5 +1,5 @@
 # The settings of an on-policy expert corrections run (arXiv:2512.14895): 16 GPUs, one conversation each per step.
-# Its 2,961 trajectories are private, so pass your own with --data. On fewer GPUs the gradient is accumulated.
+# Its trajectories are private, so pass your own with --data. On fewer GPUs the gradient is accumulated.
 #
 # That run started from a student already cloned from the expert. This is the public model behind the paper's
 # smaller student; the larger one is Qwen/Qwen2.5-Coder-32B-Instruct.

@@ -110,7 +110,7 @@ def chat(*contents):
 
 
 def trained_text(example, tokenizer):
-    return tokenizer.decode(example.targets.tolist())
+    return tokenizer.decode(example.labels.tolist())
 
 
 def free_ports(count):

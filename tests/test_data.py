@@ -14,6 +14,7 @@ from helpers import CASES, TEMPLATES, arguments, chat, read_jsonl, write_jsonl
 import sft
 from common import UserError
 from common.data import Table, read_rows
+from common.pretrained import load_tokenizer
 
 # Flags on only some messages, and calls with different arguments: the things that Arrow pads with nulls.
 ROWS = [*read_jsonl(CASES / "flag_weight.jsonl"), *read_jsonl(CASES / "tools_dict_args.jsonl"), chat("é\u2028", "日本")]
@@ -24,7 +25,7 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 @pytest.fixture(scope="module")
 def fingerprint(smol):
     args = arguments(model=smol, data="unused")
-    encoder = sft.Encoder(sft.load_tokenizer(smol, TEMPLATES / "qwen2_5.jinja"), args)
+    encoder = sft.Encoder(load_tokenizer(smol, TEMPLATES / "qwen2_5.jinja"), args)
     return lambda source, **options: Table(read_rows(str(source), **options), encoder).fingerprint
 
 
@@ -80,14 +81,14 @@ def test_a_hub_data_set_from_the_cache(fingerprint, expected, tmp_path, monkeypa
 
 
 def test_a_folder_is_read_in_order_and_its_test_file_is_not_trained_on(fingerprint, expected, tmp_path, capsys):
-    write_jsonl(tmp_path / "b.jsonl", ROWS[1:])
+    write_jsonl(tmp_path / "pytest-dev__pytest-5.jsonl", ROWS[1:])
     write_jsonl(tmp_path / "a.jsonl", ROWS[:1])
     write_jsonl(tmp_path / "test.jsonl", ROWS[:1])
     (tmp_path / "more.csv").touch()
     assert fingerprint(tmp_path) == expected
     assert "not reading more.csv" in capsys.readouterr().out
     assert fingerprint(tmp_path, held_out=True) == fingerprint(tmp_path / "test.jsonl")
-    write_jsonl(tmp_path / "validation.jsonl", ROWS)
+    write_jsonl(tmp_path / "mine_validation.jsonl", ROWS)
     with pytest.raises(UserError, match="choose with"):
         fingerprint(tmp_path, held_out=True)
     with pytest.raises(UserError, match="has no split 'dev'"):

@@ -1,7 +1,10 @@
 """From rows to tokens: what is trained, and what each trained token is given."""
 
 import copy
+import functools
+import json
 from collections import Counter
+from datetime import date
 
 import numpy as np
 import pytest
@@ -41,7 +44,7 @@ def encode(row, tokenizer, counts=None, **settings):
 def contexts(example):
     """For each trained token: every token that it is predicted from, and itself. Reads only the segment table."""
     starts, found = example.lengths.cumsum() - example.lengths, []
-    for source, target in zip(example.sources, example.targets, strict=True):
+    for source, target in zip(example.predict_from, example.labels, strict=True):
         segment = np.searchsorted(starts, source, side="right") - 1
         found.append(
             (*example.tokens[: example.shared[segment]], *example.tokens[starts[segment] : source + 1], target)
@@ -51,10 +54,10 @@ def contexts(example):
 
 def inference_contexts(messages, trained, tokenizer, stop, max_length=10**9):
     """The same from one render per turn: the prompt as a server would tokenise it, then the reply."""
-    found = []
+    found, render = [], functools.partial(tokenizer.apply_chat_template, strftime_now=date(2025, 1, 1).strftime)
     for index in trained:
-        prompt = tokenizer.apply_chat_template(messages[:index], add_generation_prompt=True)["input_ids"]
-        text = tokenizer.apply_chat_template(messages[: index + 1], tokenize=False)
+        prompt = render(messages[:index], add_generation_prompt=True)["input_ids"]
+        text = render(messages[: index + 1], tokenize=False)
         whole = tokenizer(text[: text.rindex(stop) + len(stop)], add_special_tokens=False)["input_ids"]
         assert whole[: len(prompt)] == prompt
         found += [tuple(whole[: end + 1]) for end in range(len(prompt), min(len(whole), max_length))]
@@ -156,6 +159,20 @@ def test_custom_flags(setting, value):
     assert trained_text(encode(row, tokenizer, **{setting: "mine"}), tokenizer) == "second<|im_end|>"
 
 
+def test_other_spellings_of_a_row():
+    tokenizer, row = chatml("qwen3"), read_jsonl(CASES / "shape_prompt_completion.jsonl")[0]
+    as_text = {name: json.dumps(messages) for name, messages in row.items()}
+    assert contexts(encode(as_text, tokenizer)) == contexts(encode(row, tokenizer))
+    row, tools = with_reply(reasoning_content="Hm."), [{"name": "run"}]
+    legacy = with_reply(reasoning="Hm.") | {"functions": tools}
+    assert contexts(encode(legacy, tokenizer)) == contexts(encode(row | {"tools": tools}, tokenizer))
+
+
+def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day():
+    tokenizer = byte_tokenizer("llama3_2", ["<|eot_id|>"])
+    assert "Today Date: 01 Jan 2025" in tokenizer.decode(encode(chat("Hi", "Hello"), tokenizer).tokens.tolist())
+
+
 def test_a_system_column_goes_first():
     tokenizer, row = chatml(), chat("Hi", "Hello")
     with_message = {"messages": [{"role": "system", "content": "Be brief."}, *row["messages"]]}
@@ -177,7 +194,7 @@ def test_reasoning_that_the_template_leaves_out_is_counted():
 def test_overlong_conversations():
     tokenizer, row, counts = chatml("smollm2"), chat("Hi", "x" * 100), Counter()
     length = len(encode(row, tokenizer).tokens)
-    assert len(encode(row, tokenizer, max_length=length, overlong="error").targets) == 101
+    assert len(encode(row, tokenizer, max_length=length, overlong="error").labels) == 101
     assert trained_text(encode(row, tokenizer, max_length=length - 1), tokenizer) == "x" * 100  # No stop is added.
     assert encode(row, tokenizer, counts, max_length=length - 1, overlong="drop") is None
     assert (counts["dropped rows"], counts["trained tokens lost"]) == (1, 101)
@@ -195,6 +212,7 @@ def with_reply(**fields):
         (chat("Hi", "Hello") | {"loss_mask": [0, 1]}, "loss_mask is not supported on a whole row"),
         (chat("Hi", "Hello") | {"mask_input_ids": [True, False]}, "not supported on a whole row"),
         (chat("Hi", "Hello") | {"conversations": []}, "expected one of"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, r"no content, only \['role', 'text'\]"),
         (chat("Hi", 4), "message 2 .* content must be text, not 4"),
         ({"text": "Hi"}, r"expected one of .* found \['text'\]"),
         ({"messages": "[{"}, "messages is not valid JSON"),
@@ -228,7 +246,7 @@ def test_what_a_template_drops_is_found_even_if_the_words_appear_elsewhere():
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=60))
 def test_packing_keeps_every_conversation_whole_and_wastes_little(lengths):
-    rows = sft.pack(np.array(lengths), capacity=24)
+    rows = sft.best_fit(np.array(lengths), capacity=24)
     assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
     filled = [sum(lengths[index] for index in row) for row in rows]
     assert all(tokens <= 24 or len(row) == 1 for tokens, row in zip(filled, rows, strict=True))

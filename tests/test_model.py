@@ -156,7 +156,8 @@ def test_missing_and_surplus_weights_are_errors(name, device, tmp_path):
     if weights.pop(name, None) is None:
         weights[name] = torch.zeros(1)
     save_file(weights, file)
-    with pytest.raises(UserError, match=name):
+    save_file({"a.second.copy": torch.zeros(1)}, tmp_path / "consolidated.safetensors")  # Not a surplus.
+    with pytest.raises(UserError, match=rf"\['{name}'\]"):
         sft.load_sharded(tmp_path, sft.Policy, ARGS, device)
 
 

@@ -43,7 +43,7 @@ def inputs(s3, tiny):
 @pytest.fixture(scope="module")
 def mirrored(inputs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mirrored")
-    run(**SETTINGS, keep_checkpoints=0, output_dir=folder, s3_output="s3://test/mirrored")
+    run(**SETTINGS, keep_checkpoints=0, export_every_save=True, output_dir=folder, s3_output="s3://test/mirrored")
     return folder
 
 
@@ -91,15 +91,26 @@ def test_resuming_into_an_empty_folder_skips_a_half_uploaded_checkpoint(s3, mirr
 
 
 def test_resuming_finishes_an_upload_that_was_cut_off(s3, mirrored):
-    remote = copy_of_mirror(s3, "behind", without=["/model/", "step-6"])
+    remote = copy_of_mirror(s3, "behind", without=["/model/", "step-4", "step-6"])
     run(**SETTINGS, keep_checkpoints=0, output_dir=mirrored, s3_output=remote)
-    assert s3.exists("test/behind/checkpoints/step-6/complete.json")
-    assert s3.exists("test/behind/model/config.json")
+    assert [path.replace("behind", "mirrored") for path in s3.find("test/behind")] == s3.find("test/mirrored")
+
+
+def test_a_run_that_stops_with_an_error_finishes_its_uploads(s3, tmp_path):
+    settings = SETTINGS | {"lr": 1e30, "save_every": 1, "output_dir": tmp_path, "s3_output": "s3://test/diverged"}
+    code, output = finish([sys.executable, ROOT / "sft.py", *flags(**settings)])
+    assert (code, "gradient norm is" in output) == (1, True), output
+    assert s3.exists(f"test/diverged/checkpoints/step-{metrics(tmp_path)[-1]['step']}/complete.json")
 
 
 def test_wrong_places_are_refused_before_training(mirrored, tiny, tmp_path):
     refusals = {
         "s3://test/mirrored already holds a run": {"s3_output": "s3://test/mirrored", "resume": False},
+        "s3://test/mirrored holds a training run": {
+            "s3_output": "s3://test/mirrored",
+            "eval_only": True,
+            "eval_data": UNEVEN,
+        },
         "s3://test/nothing: no files": {"data": "s3://test/nothing"},
         "s3://no-such-bucket/tiny": {"model": "s3://no-such-bucket/tiny"},
     }

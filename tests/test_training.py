@@ -34,7 +34,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, get_cosine_schedule_with_warmup
 
 import sft
-from common import UserError, checkpoint
+from common import UserError, checkpoint, pretrained
+from common.config import due_steps
 
 UNEVEN = CASES / "uneven_lengths.jsonl"
 
@@ -180,10 +181,10 @@ def test_packing_takes_fewer_steps_over_the_same_tokens(tiny, tmp_path):
 
 
 def test_the_schedule_of_the_source_run():
-    assert sorted(sft.due_steps(0.2, False, 186, 558)) == [112, 224, 336, 448, 558]
-    assert sorted(sft.due_steps("epoch", False, 186, 558)) == [186, 372, 558]
-    assert sorted(sft.due_steps(200.0, True, 186, 558)) == [0, 200, 400, 558]
-    assert sorted(sft.due_steps(0.0, False, 186, 558)) == [558]
+    assert sorted(due_steps(0.2, False, 186, 558)) == [112, 224, 336, 448, 558]
+    assert sorted(due_steps("epoch", False, 186, 558)) == [186, 372, 558]
+    assert sorted(due_steps(200.0, True, 186, 558)) == [0, 200, 400, 558]
+    assert sorted(due_steps(0.0, False, 186, 558)) == [558]
     assert [sft.learning_rate(done, 558, 1, 0.05, "cosine") for done in (0, 14, 28, 293)] == [0, 0.5, 1, 0.5]
     assert [sft.learning_rate(75, 100, 1, 0, shape) for shape in ("linear", "constant")] == [0.25, 1]
 
@@ -256,11 +257,20 @@ def test_another_run_is_never_overwritten(base, one_rank, tmp_path):
         "already holds a run": {},
         "batch_size was 3, now 2": {"resume": True, "batch_size": 2},
         "data was '.*', now": {"resume": True, "data": CASES / "flag_oec.jsonl"},
-        "would replace the metrics": {"resume": True, "eval_only": True},
+        "model was '.*', now": {"resume": True, "model": one_rank / "model"},
+        "already at step 2": {"resume": True, "max_steps": 1},
+        "would replace its metrics": {"resume": True, "eval_only": True},
     }
     for message, settings in refusals.items():
         with pytest.raises(UserError, match=message):
             run(**base | settings, output_dir=tmp_path)
+    assert metrics(tmp_path) == metrics(one_rank)
+
+
+def test_a_model_without_its_checkpoints_is_not_replaced_by_a_fresh_start(base, one_rank, tmp_path):
+    shutil.copytree(one_rank, tmp_path, ignore=shutil.ignore_patterns("checkpoints"), dirs_exist_ok=True)
+    with pytest.raises(UserError, match="no checkpoint to resume"):
+        run(**base, resume=True, output_dir=tmp_path)
     assert metrics(tmp_path) == metrics(one_rank)
 
 
@@ -314,7 +324,7 @@ def test_export_stops_at_the_end_of_a_turn(smol, tmp_path):
 
 
 def test_exports_in_several_files_load_again(base, one_rank, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "EXPORT_FILE_BYTES", 30_000)
+    monkeypatch.setattr(pretrained, "EXPORT_FILE_BYTES", 30_000)
     run(**base, export=False, save_optimizer=False, export_every_save=True, output_dir=tmp_path / "run")
     assert {path.name for path in (tmp_path / "run").iterdir()} == {"config.yaml", "metrics.jsonl", "source", "exports"}
     export = tmp_path / "run/exports/step-4"

@@ -11,6 +11,7 @@ from helpers import CASES, DATA, ROOT, TEMPLATES, arguments, read_jsonl, run, wr
 
 import sft
 from common import UserError
+from common.pretrained import load_tokenizer
 
 VECTORS = json.loads((DATA / "vectors/sft.json").read_text())["cases"]
 REPORTS = {
@@ -44,7 +45,7 @@ def load_case(name, smol, **settings):
     if vector["max_length"]:
         settings["max_length"] = vector["max_length"]
     args = arguments(model=smol, data=CASES / name.partition("@")[0], **settings)
-    encoder = sft.Encoder(sft.load_tokenizer(smol, args.chat_template), args)
+    encoder = sft.Encoder(load_tokenizer(smol, args.chat_template), args)
     return sft.Conversations(encoder, context=8192, held_out=False), args
 
 
@@ -61,7 +62,7 @@ def test_loss_and_token_count(name, smol, policy, device):
 
 def test_packed_documents_are_isolated(smol, policy, device):
     data, args = load_case("packing_leak.jsonl", smol, packing=True)
-    assert len(data.rows) == 1
+    assert len(data.packs) == 1
     assert sft.evaluate(policy, data, args, device)["eval/loss"] == pytest.approx(5.640119, abs=1e-4)
 
 
@@ -100,6 +101,12 @@ def test_a_fractional_weight_is_refused(tiny, tmp_path):
     data = write_jsonl(tmp_path / "half.jsonl", read_jsonl(CASES / "bad_flag_values.jsonl")[1:])
     with pytest.raises(UserError, match=r"weight must be .* not 0\.5"):
         run(model=tiny, data=data, dry_run=True)
+
+
+def test_a_flag_name_that_masks_nothing_is_refused(tiny):
+    with pytest.raises(UserError, match="'is_studnt' masks no turn"):
+        run(model=tiny, data=CASES / "flag_weight.jsonl", mask_flag="is_studnt", dry_run=True)
+    run(model=tiny, data=CASES / "flag_weight.jsonl", train_flag="weight", dry_run=True)
 
 
 def test_every_case_and_report_is_covered():
