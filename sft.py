@@ -49,7 +49,7 @@ from torch.utils.checkpoint import checkpoint
 from common import UserError, pretrained, storage
 from common.checkpoint import RunStore
 from common.config import JsonObject, due_steps, is_interval, launch, require
-from common.data import Table, fields_of, parsed, read_rows
+from common.data import Table, check_text, fields_of, parsed, read_rows
 from common.logging import Logger, performance, say, warn
 
 if TYPE_CHECKING:  # Slow imports wait until they are needed, so that --help is quick.
@@ -391,8 +391,7 @@ class Encoder:
     def sequences(self, texts: list[tuple[str, Spans]], tally: Counter[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each text's tokens and trained positions, cut after the last trained token that fits."""
         for text, spans in texts:
-            if broken := re.search("[\ud800-\udfff]", text):
-                raise UserError(f"the text holds half of a character, {broken[0]!r}, as when an emoji is cut in two")
+            check_text(text)
             # The template owns the BOS token.
             encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
             trained = trained_positions(np.array(encoded["offset_mapping"]), spans)
@@ -588,7 +587,7 @@ def show(example: Example, tokenizer: PreTrainedTokenizerBase, in_full: bool) ->
 # ---- Model: attention over trunks and branches, the head, sharding ----
 
 # Families for which this file's attention and head give transformers' own log-probs. Recurrent layers, attention
-# sinks and attention soft-caps would not. To add a family, name it here and run tests/test_model.py.
+# sinks and attention soft-caps would not. To add a family, name it here and run the tests.
 MODEL_TYPES = "cohere cohere2 gemma gemma3_text granite llama mistral olmo2 olmo3 phi3 qwen2 qwen3 smollm3"
 QUERY_CHUNK = 512  # Queries per explicit mask.
 HEAD_CHUNK = 1024  # Positions per slice of logits. All 32,768 x 152,064 would take 20 GB.
@@ -612,10 +611,8 @@ class Layout:
 
         self.tokens, self.labels = joined([e.tokens for e in examples]), joined([e.labels for e in examples])
         self.predict_from = joined(predict_from)
-        per_token = torch.tensor(self.segments, device=device).repeat_interleave(
-            joined([e.lengths for e in examples]), 0
-        )
-        self.trunk, self.fork, self.start, _ = per_token.T
+        lengths = joined([e.lengths for e in examples])
+        self.trunk, self.fork, self.start, _ = lengths.new_tensor(self.segments).repeat_interleave(lengths, dim=0).T
         self.positions = torch.arange(len(self.tokens), device=device) - self.start + self.fork - self.trunk
         self.block_masks: dict[int | None, BlockMask] = {}  # By window; the layers share them.
 
@@ -679,16 +676,21 @@ def compiled(function: Callable) -> Callable:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor) -> Tensor:  # [N, width], [N] -> [N]
-    """Log-probs in fp32. Each chunk's logits are recomputed for the backward pass, so [N, V] never exists."""
+def logits_of(lm: Any, hidden: Tensor) -> Tensor:  # [N, width] -> [N, V] in fp32
+    logits = lm.lm_head(hidden).float()
+    if (scale := getattr(lm.config, "logit_scale", 1) / getattr(lm.config, "logits_scaling", 1)) != 1:
+        logits = logits * scale
+    if cap := getattr(lm.config, "final_logit_softcapping", None):
+        logits = cap * torch.tanh(logits / cap)
+    return logits
+
+
+def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor, temperature: float = 1) -> Tensor:
+    """[N, width], [N, any] -> [N, any]. The backward pass recomputes each chunk's logits, so [N, V] never exists."""
 
     def logprobs(hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = lm.lm_head(hidden).float()  # [HEAD_CHUNK, V]
-        if (scale := getattr(lm.config, "logit_scale", 1) / getattr(lm.config, "logits_scaling", 1)) != 1:
-            logits = logits * scale
-        if cap := getattr(lm.config, "final_logit_softcapping", None):
-            logits = cap * torch.tanh(logits / cap)
-        return -F.cross_entropy(logits, targets, reduction="none")
+        logits = logits_of(lm, hidden)
+        return (logits if temperature == 1 else logits / temperature).log_softmax(-1).gather(-1, targets)
 
     chunks = zip(hidden.split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
     return torch.cat([checkpoint(logprobs, *chunk, use_reentrant=False) for chunk in chunks])
@@ -698,17 +700,22 @@ class Policy(nn.Module):
     """The root that FSDP wraps. The head runs in here because its weights are whole only inside `forward`."""
 
     def __init__(self, lm: Any) -> None:
-        from transformers import AttentionInterface
-
         super().__init__()
-        AttentionInterface.register("trunk_and_branches", attention)
-        lm.set_attn_implementation("trunk_and_branches")
-        self.lm = lm
+        self.lm = with_our_attention(lm)
 
     def forward(self, layout: Layout) -> Tensor:  # -> [N] log-probs of the trained tokens
         inputs = {"input_ids": layout.tokens[None], "position_ids": layout.positions[None]}
         hidden = self.lm.model(**inputs, layout=layout, use_cache=False).last_hidden_state[0]  # [T, width]
-        return chunked_logprobs(self.lm, hidden[layout.predict_from], layout.labels)
+        logprobs = chunked_logprobs(self.lm, hidden[layout.predict_from], layout.labels[:, None])
+        return logprobs[:, 0].clone()  # FSDP warns of outputs that are views.
+
+
+def with_our_attention(lm: Any) -> Any:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(f"cleanpost{id(attention)}", attention)  # The registry is global; scripts are not.
+    lm.set_attn_implementation(f"cleanpost{id(attention)}")
+    return lm
 
 
 def init_distributed(timeout_seconds: float) -> torch.device:
@@ -740,20 +747,12 @@ def load_config(folder: Path) -> PreTrainedConfig:
 
 def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
     """Build the model with no weights, shard `wrap(model)`, and let each rank read its own slices from the files."""
-    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-
     lm = pretrained.empty_model(folder, load_config(folder))
     if args.activation_checkpointing:
         lm.gradient_checkpointing_enable({"use_reentrant": False})
-    options: dict[str, Any] = {
-        "mesh": device_mesh(device.type, args.shard_size or dist.get_world_size(), args.collective_timeout),
-        "mp_policy": MixedPrecisionPolicy(compute_dtype(args, device), torch.float32, cast_forward_inputs=False),
-    }
-    if args.cpu_offload:
-        options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
     root = wrap(lm)
     for module in (*lm.model.layers, root):  # The root holds the embedding and the head, which may be one weight.
-        fully_shard(module, **options)
+        shard(module, compute_dtype(args, device), args, device)
 
     buffers = dict(lm.named_buffers())  # Such as RoPE's frequencies: computed, not stored, and erased by to_empty.
     root.to_empty(device="cpu" if args.cpu_offload else device)
@@ -762,6 +761,17 @@ def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: t
         setattr(lm.get_submodule(owner), attribute, buffer.to(device))
     pretrained.read_weights(lm, folder)
     return root
+
+
+def shard(module: nn.Module, dtype: torch.dtype, args: Args, device: torch.device) -> None:
+    from torch.distributed import fsdp
+
+    fsdp.fully_shard(
+        module,
+        mesh=device_mesh(device.type, args.shard_size or dist.get_world_size(), args.collective_timeout),
+        mp_policy=fsdp.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        offload_policy=fsdp.CPUOffloadPolicy(device.type == "cuda") if args.cpu_offload else fsdp.OffloadPolicy(),
+    )
 
 
 @functools.cache
@@ -811,7 +821,7 @@ def train_step(
         totals[0] += loss.detach()
         totals[1] += len(layout.tokens)
     dist.all_reduce(totals)
-    grad_norm = clip_gradients(policy, args.max_grad_norm)
+    grad_norm = clip_gradients(policy.parameters(), args.max_grad_norm)
     optimizer.step()
     optimizer.zero_grad()
     mean_loss, computed = totals.tolist()
@@ -819,9 +829,9 @@ def train_step(
     return metrics | {"train/tokens": step_tokens} | performance(began, int(computed), device)
 
 
-def clip_gradients(model: nn.Module, max_norm: float) -> float:
+def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float:
     """Clip by the norm over all shards, and return that norm as it was before."""
-    grads: list[Any] = [p.grad for p in model.parameters()]
+    grads: list[Any] = [parameter.grad for parameter in parameters]
     shards = [grad.to_local() for grad in grads]
     # Row by row, then in fp64. A CPU's fp32 norm of a whole matrix is off by 1e-5, differently for each sharding.
     squares = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards]).double().square().sum()

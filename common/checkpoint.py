@@ -30,7 +30,7 @@ FORMAT_VERSION = 1
 MARKER = "complete.json"
 WEIGHTS = ("checkpoints", "exports", "model")
 SIGNS_OF_A_RUN = ("config.yaml", "metrics.jsonl", *WEIGHTS)
-RECORDS = ("config.yaml", "metrics.jsonl", "wandb-id.txt")  # Mirrored with each checkpoint, like source/.
+RECORDS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "wandb-id.txt")  # Mirrored with each checkpoint.
 
 
 class RunStore:

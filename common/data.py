@@ -27,13 +27,15 @@ Rows = Iterator[tuple[str, Any]]  # Each row comes with its place, such as "trai
 Encoder = Callable[[Any, Counter[str]], Sequence[np.ndarray] | None]
 
 
-def read_rows(source: str, split: str | None = None, held_out: bool = False) -> Rows:
+def read_rows(source: str, split: str | None = None, held_out: bool = False, prefer: str | None = None) -> Rows:
     """Stream the rows of a file, a folder, an S3 object or prefix, or a hub data set (`name` or `name:subset`).
 
     The call is collective and downloads once per node; each rank then reads for itself. A source with several splits
-    gives `split`, by default `train` or, if `held_out`, the one that is not.
+    gives `split`; by default `prefer` if it has that, else `train` or, if `held_out`, the one that is not.
     """
     splits = ranks.once_per_node(lambda: _find_splits(source))
+    if split is None and prefer in splits:
+        split = prefer
     if split is None:
         defaults = [name for name in splits if len(splits) == 1 or (name != "train") == held_out]
         if len(defaults) != 1:
@@ -63,6 +65,12 @@ def parsed(value: Any, kind: type, what: str) -> Any:
 def fields_of(value: Any, what: str) -> dict[str, Any]:
     """An object without its nulls, which mean absent."""
     return {key: item for key, item in parsed(value, dict, what).items() if item is not None}
+
+
+def check_text(text: str) -> None:
+    """JSON can hold lone surrogates, on which a tokenizer fails without saying why."""
+    if broken := re.search("[\ud800-\udfff]", text):
+        raise UserError(f"the text holds half of a character, {broken[0]!r}, as when an emoji is cut in two")
 
 
 def _find_splits(source: str) -> dict[str, Any]:

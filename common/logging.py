@@ -1,4 +1,4 @@
-"""A run's record: the terminal, metrics.jsonl, the settings and source it ran with, and W&B. Rank 0 writes it all."""
+"""A run's record: the terminal, metrics, samples, the settings and source it ran with, and W&B. Rank 0 writes it."""
 
 import importlib.metadata
 import inspect
@@ -78,6 +78,12 @@ class Logger:
             if self._wandb is not None:
                 self._wandb.log({"step": step, **metrics})
 
+    def samples(self, step: int, records: list[dict[str, Any]]) -> None:
+        """Append rank 0's records to samples.jsonl."""
+        if ranks.rank() == 0:
+            with (self._folder / "samples.jsonl").open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps({"step": step, **record}, ensure_ascii=False) + "\n" for record in records)
+
     def close(self) -> None:
         self._bar.close()
         if self._wandb is not None:
@@ -94,7 +100,10 @@ class Logger:
             shutil.copyfile(script, source / script.name)
         packages = sorted({f"{package.name}=={package.version}\n" for package in importlib.metadata.distributions()})
         (source / "packages.txt").write_text("".join(packages))
-        _keep_through(self._folder / "metrics.jsonl", -1 if resumed_step is None else resumed_step)
+        (self._folder / "metrics.jsonl").touch()
+        for log in (self._folder / "metrics.jsonl", self._folder / "samples.jsonl"):
+            if log.exists():
+                _keep_through(log, -1 if resumed_step is None else resumed_step)
 
     def _start_wandb(self, args: Any, resumed_step: int | None) -> None:
         import wandb
@@ -124,7 +133,6 @@ def _short(value: float) -> str:
 
 def _keep_through(path: Path, step: int) -> None:
     """Cut a JSON-lines log after `step`, along with any line that a kill left unfinished."""
-    path.touch()
     with path.open("r+b") as file:
         kept = itertools.takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, file)
         file.truncate(sum(map(len, kept)))

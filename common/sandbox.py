@@ -1,0 +1,103 @@
+"""Runs untrusted programs under bubblewrap: no network, no environment, and of the host's files only /usr, read-only.
+
+The kernel is shared with the host, so this protects against accidents, not against an attack on the kernel.
+"""
+
+import contextlib
+import os
+import selectors
+import shutil
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO, Any, Literal, cast
+
+from common import UserError
+
+PYTHON = "/usr/bin/python3"  # The system's: the trainer's own environment is not visible inside.
+NOBODY = 65534
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 3
+    memory_bytes: int = 2**30  # Address space of each process.
+    processes: int = 32  # Threads count too.
+    output_bytes: int = 2**20  # Standard output and error together.
+    disk_bytes: int = 2**26  # Held in memory.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int | None  # None if a limit ended the program.
+    stdout: bytes
+    stderr: bytes
+    stopped_by: Literal["time", "output"] | None = None
+
+
+def check() -> None:
+    """Refuse, with the remedy, unless a Python program can be run in the sandbox."""
+    if shutil.which("bwrap") is None:
+        raise UserError("running a model's programs needs bubblewrap: sudo apt-get install bubblewrap python3")
+    outcome = run([PYTHON, "-c", "print('ready')"], limits=Limits(seconds=60))
+    if outcome.stdout != b"ready\n":
+        raise UserError(
+            f"the sandbox does not start: {outcome.stderr.decode(errors='replace').strip()}\n"
+            f"It needs bubblewrap 0.8 or later, {PYTHON}, prlimit, and permission to make user namespaces, which "
+            "containers and some distributions withhold (see the sysctls user.max_user_namespaces and "
+            "kernel.apparmor_restrict_unprivileged_userns)."
+        )
+
+
+def run(command: Sequence[str], stdin: bytes = b"", limits: Limits = Limits()) -> Outcome:
+    """Run one command in a fresh sandbox. Nothing that it starts outlives the call. Safe to call from many threads."""
+    # The kernel does not limit root's processes.
+    user: dict[str, Any] = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
+    pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*_isolation(limits), *command], bufsize=0, env={}, cwd="/", **pipes, **user) as process:
+        try:
+            return _communicate(process, stdin, limits)
+        finally:
+            process.kill()  # This ends the sandbox's process namespace, and everything in it.
+
+
+def _isolation(limits: Limits) -> list[str]:
+    words = "--unshare-all --unshare-user --disable-userns --uid 0 --gid 0 --cap-drop ALL --die-with-parent"
+    words += " --new-session --hostname sandbox --setenv PATH /usr/bin:/bin --setenv HOME /tmp --setenv LANG C.UTF-8"
+    words += " --setenv PYTHONHASHSEED 0 --setenv OMP_NUM_THREADS 1"
+    words += f" --size {limits.disk_bytes} --tmpfs / --ro-bind /usr /usr --dir /tmp --chdir /tmp"
+    words += "".join(f" --ro-bind-try /{path} /{path}" for path in ("bin", "lib", "lib64", "etc/alternatives"))
+    words += f" --proc /proc --dev /dev --size {limits.disk_bytes} --tmpfs /dev/shm --remount-ro /dev"
+    words += f" prlimit --as={limits.memory_bytes} --nproc={limits.processes} --core=0 --"
+    return [shutil.which("bwrap") or "bwrap", *words.split()]
+
+
+def _communicate(process: subprocess.Popen, stdin: bytes, limits: Limits) -> Outcome:
+    """`Popen.communicate`, but it stops reading at the output limit."""
+    deadline, unsent = time.monotonic() + limits.seconds, memoryview(stdin)
+    feed, stdout, stderr = cast(IO[bytes], process.stdin), bytearray(), bytearray()
+    os.set_blocking(feed.fileno(), False)
+    with selectors.DefaultSelector() as selector:
+        selector.register(feed, selectors.EVENT_WRITE)
+        selector.register(cast(IO[bytes], process.stdout), selectors.EVENT_READ, stdout)
+        selector.register(cast(IO[bytes], process.stderr), selectors.EVENT_READ, stderr)
+        while selector.get_map() and (left := deadline - time.monotonic()) > 0:
+            for key, _ in selector.select(left):
+                if key.fileobj is feed:
+                    try:
+                        unsent = unsent[os.write(key.fd, unsent) :]
+                    except BrokenPipeError:  # The program need not read its input.
+                        unsent = unsent[:0]
+                    if not unsent:
+                        selector.unregister(feed)
+                        feed.close()
+                elif chunk := os.read(key.fd, 2**16):
+                    key.data.extend(chunk)
+                else:
+                    selector.unregister(key.fileobj)
+            if len(stdout) + len(stderr) > limits.output_bytes:
+                return Outcome(None, bytes(stdout), bytes(stderr), "output")
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return Outcome(process.wait(max(0, deadline - time.monotonic())), bytes(stdout), bytes(stderr))
+    return Outcome(None, bytes(stdout), bytes(stderr), "time")
