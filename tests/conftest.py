@@ -30,7 +30,7 @@ import s3fs
 from helpers import ROOT, SMOL, free_ports, save_tiny_model
 
 import sft
-from common import storage
+from common import UserError, sandbox, storage
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
@@ -59,6 +59,14 @@ def smol():
 def tiny(smol, tmp_path_factory):
     """A random two-layer Qwen3 with tied embeddings and SmolLM2's tokenizer."""
     return save_tiny_model(tmp_path_factory.mktemp("tiny"), tokenizer=smol)
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    try:
+        sandbox.check()
+    except UserError as error:
+        pytest.skip(str(error))
 
 
 class S3Server:

@@ -1,6 +1,7 @@
 import contextlib
 import importlib.util
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import sft
@@ -18,6 +20,21 @@ DATA = ROOT / "tests/data"
 CASES = DATA / "sft-cases"
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# What sets a family apart, made strong enough to show at this size.
+WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+QUIRKS = {
+    "cohere": {"logit_scale": 0.3},
+    "cohere2": WINDOWS | {"logit_scale": 0.3},
+    "gemma3_text": WINDOWS | {"final_logit_softcapping": 1.5, "query_pre_attn_scalar": 5},
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.7, "embedding_multiplier": 2.0},
+    "llama": {"tie_word_embeddings": False},
+    "mistral": {"sliding_window": 4},
+    "olmo3": WINDOWS,
+    "phi3": {"sliding_window": 4},
+    "qwen2": WINDOWS | {"use_sliding_window": True},
+    "qwen3": WINDOWS | {"use_sliding_window": True},
+    "smollm3": WINDOWS | {"use_sliding_window": True, "no_rope_layers": [0, 1]},
+}
 
 
 def tiny_model(model_type="qwen3", **overrides):
@@ -44,14 +61,14 @@ def flags(**settings):
     return words
 
 
-def arguments(**settings):
-    return parse_args(sft.Args, flags(**settings))
+def arguments(script=sft, **settings):
+    return parse_args(script.Args, flags(**settings))
 
 
-def run(**settings):
-    """Run sft.py in this process, on one rank, and return its metrics."""
-    args = arguments(**settings)
-    sft.main(args)
+def run(script=sft, **settings):
+    """Run a script in this process, on one rank, and return its metrics."""
+    args = arguments(script, **settings)
+    script.main(args)
     return None if args.dry_run else metrics(args.output_dir)
 
 
@@ -70,12 +87,21 @@ def finish(command, **options):
     return process.returncode, output
 
 
-def run_on_ranks(ranks, jobs):
-    """Run sft.py once for each dict of settings, all in one torchrun launch, since starting up is the slow part."""
+def run_on_ranks(ranks, jobs, script=sft):
+    """Run a script once for each dict of settings, all in one torchrun launch, since starting up is the slow part."""
     plan = json.dumps([flags(**job) for job in jobs])
-    code, output = finish(torchrun_command(ranks, ROOT / "tests/many_runs.py", plan))
+    code, output = finish(torchrun_command(ranks, ROOT / "tests/many_runs.py", script.__name__, plan))
     assert code == 0, output
     return output
+
+
+def rewind(finished, folder, step):
+    """Copy a run as a kill soon after checkpoint `step` would have left it."""
+    shutil.copytree(finished, folder, ignore=shutil.ignore_patterns("model"), dirs_exist_ok=True)
+    for later in folder.glob("checkpoints/step-*"):
+        if int(later.name.removeprefix("step-")) > step:
+            shutil.rmtree(later)
+    return folder
 
 
 def metrics(folder):
@@ -111,6 +137,16 @@ def chat(*contents):
 
 def trained_text(example, tokenizer):
     return tokenizer.decode(example.labels.tolist())
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
 
 
 def free_ports(count):

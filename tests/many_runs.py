@@ -1,13 +1,14 @@
-"""Under torchrun: call sft.main for each list of flags in a JSON list."""
+"""Under torchrun: call a script's main for each list of flags in a JSON list."""
 
+import importlib
 import json
 import sys
 
 import torch.distributed as dist
 
-import sft
 from common.config import parse_args
 
-for argv in json.loads(sys.argv[1]):
-    sft.main(parse_args(sft.Args, argv))
+script = importlib.import_module(sys.argv[1])
+for argv in json.loads(sys.argv[2]):
+    script.main(parse_args(script.Args, argv))
 dist.destroy_process_group()

@@ -7,11 +7,24 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import CASES, ROOT, TEMPLATES, arguments, column, finish, flags, metrics, run, save_tiny_model, tiny_model
+from helpers import (
+    CASES,
+    QUIRKS,
+    ROOT,
+    TEMPLATES,
+    LargestTensor,
+    arguments,
+    column,
+    finish,
+    flags,
+    metrics,
+    run,
+    save_tiny_model,
+    tiny_model,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 import sft
@@ -19,21 +32,6 @@ from common import UserError
 
 VOCABULARY = 23
 ARGS = arguments(model="unused", data="unused")
-# What sets a family apart, made strong enough to show at this size.
-WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
-QUIRKS = {
-    "cohere": {"logit_scale": 0.3},
-    "cohere2": WINDOWS | {"logit_scale": 0.3},
-    "gemma3_text": WINDOWS | {"final_logit_softcapping": 1.5, "query_pre_attn_scalar": 5},
-    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.7, "embedding_multiplier": 2.0},
-    "llama": {"tie_word_embeddings": False},
-    "mistral": {"sliding_window": 4},
-    "olmo3": WINDOWS,
-    "phi3": {"sliding_window": 4},
-    "qwen2": WINDOWS | {"use_sliding_window": True},
-    "qwen3": WINDOWS | {"use_sliding_window": True},
-    "smollm3": WINDOWS | {"use_sliding_window": True, "no_rope_layers": [0, 1]},
-}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -102,16 +100,6 @@ def test_compiled_flex_attention_equals_the_slices(window):
             in_blocks = sft.attend_in_blocks(query, key, value, layout, window, 0.3)
         in_slices = sft.attend_in_slices(query, key, value, layout, window, 0.3, 0.0)
         torch.testing.assert_close(in_blocks, in_slices, rtol=0, atol=1e-5)
-
-
-class LargestTensor(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.elements = max(self.elements, result.numel())
-        return result
 
 
 def test_memory_is_linear_in_length_with_no_square_mask_or_full_logits(monkeypatch):

@@ -24,6 +24,7 @@ from helpers import (
     flags,
     metrics,
     read_jsonl,
+    rewind,
     run,
     run_on_ranks,
     save_tiny_model,
@@ -71,15 +72,6 @@ def two_ranks(base, one_rank, tmp_path_factory):
     }
     run_on_ranks(2, [base | job | {"output_dir": root / name} for name, job in jobs.items()])
     return root
-
-
-def rewind(finished, folder, step):
-    """Copy a run as a kill soon after checkpoint `step` would have left it."""
-    shutil.copytree(finished, folder, ignore=shutil.ignore_patterns("model"), dirs_exist_ok=True)
-    for later in folder.glob("checkpoints/step-*"):
-        if int(later.name.removeprefix("step-")) > step:
-            shutil.rmtree(later)
-    return folder
 
 
 def assert_same_run(first, second):
@@ -387,13 +379,6 @@ def test_slow_tokenising_outlasts_the_collective_timeout_and_is_done_once(base, 
     code, output = finish(torchrun_command(2, tmp_path / "mine.py", *flags(**settings)))
     assert code == 0, output
     assert (tmp_path / "calls").read_text() == "x" * 5
-
-
-def test_help_does_not_wait_for_heavy_imports():
-    heavy = "transformers", "datasets", "wandb", "s3fs", "torch.distributed.fsdp", "torch.distributed.checkpoint"
-    code, output = finish([sys.executable, "-X", "importtime", ROOT / "sft.py", "--help"])
-    assert (code, "--micro-batch-size" in output) == (0, True)
-    assert not {line.rpartition("|")[2].strip() for line in output.splitlines()} & set(heavy)
 
 
 def test_the_preset_holds_the_source_runs_values():

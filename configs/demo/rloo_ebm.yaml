@@ -1,0 +1,24 @@
+# Feature matching alone, with no cross-entropy, sized for two CPU cores. make demo-rloo-ebm makes its inputs.
+model: runs/demo-rloo-ebm/warmup/model
+data: runs/demo-rloo-ebm/train.jsonl
+eval_data: runs/demo-rloo-ebm/test.jsonl
+output_dir: runs/demo-rloo-ebm/ebft
+
+row_length: 64
+first_anchor: 4
+stride: 4
+rollout_length: 4
+ce_weight: 0
+# The rewards and the temperature are the paper's. The evaluation samples the policy as it is.
+eval_temperature: 1
+
+batch_size: 8
+micro_batch_size: 8
+max_steps: 200
+lr: 2.0e-4
+
+eval_at_start: true
+eval_every: 50
+eval_rows: 256
+save_every: 0
+log_every: 50

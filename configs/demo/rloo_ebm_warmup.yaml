@@ -1,0 +1,15 @@
+# A short cross-entropy warm-up, which gives the demo its starting policy and its feature network.
+model: runs/demo-rloo-ebm/untrained
+data: runs/demo-rloo-ebm/train.jsonl
+output_dir: runs/demo-rloo-ebm/warmup
+
+row_length: 64
+rl_weight: 0
+ce_weight: 1
+
+batch_size: 8
+micro_batch_size: 8
+max_steps: 30
+lr: 3.0e-3
+save_every: 0
+log_every: 10

@@ -1,0 +1,37 @@
+# The settings of a one-GPU run from an earlier version of the authors' code. As we read its keys, it is a
+# CROSS-ENTROPY-ONLY CONTROL: the feature-matching loss has weight 0. That run sampled and scored rollouts anyway; here
+# nothing is sampled, and the rollout, reward and critic settings act only if you raise rl_weight.
+model: Qwen/Qwen2.5-1.5B
+feature_model: Qwen/Qwen2.5-1.5B
+data: sjelassi/opencode-instruct_130k
+output_dir: runs/rloo-ebm-ce-control
+
+rl_weight: 0
+ce_weight: 1
+
+first_anchor: 2
+rollout_length: 2
+stride: 2
+temperature: 1
+whiten: false
+diversity_weight: 1
+rff_features: 1024
+rff_bandwidth: 1
+critic_loss: infonce
+
+epochs: 1
+lr: 1.0e-5
+micro_batch_size: 2
+activation_checkpointing: true
+# That run offloaded Adam's state. cpu_offload would move the weights too, and a model of this size needs neither.
+
+save_every: 250
+keep_checkpoints: 3
+export_every_save: true
+
+# Its config also gives a size for BigCodeBench, which is not offered here.
+unit_tests: sjelassi/opencode-instruct_130k
+humaneval: openai/openai_humaneval
+mbpp: google-research-datasets/mbpp:full
+benchmark_every: 50
+benchmark_temperature: 1

@@ -1,0 +1,1345 @@
+"""Energy-based fine-tuning (arXiv:2603.12248): match the features of short rollouts to those of the true text.
+
+Cross-entropy only ever conditions on true text. Here the model continues a prefix for G tokens by itself, and a frozen
+network phi embeds the result. The objective asks for the right features on average, not for the right tokens:
+
+    minimise   E over (prefix, y) of || E over y' ~ policy of phi(prefix, y')  -  phi(prefix, y) ||^2
+
+REINFORCE with a leave-one-out baseline gives its gradient. Of n samples with features f_j, against the true g:
+
+    reward_j = alpha * 2 cos(f_j, g)  -  beta * 2 * mean over l != j of f_j . f_l        (alignment - diversity)
+
+Every `stride` tokens of a packed row is an anchor with n rollouts. The row is computed once, as a trunk, and each
+rollout is a branch that sees the row up to its anchor. There is one update per batch, so the probability ratio is
+always 1 and the PPO clip in the authors' settings could never act; there is none here. docs/rloo_ebm.md lists where
+else we differ from their code.
+
+    torchrun --nproc-per-node 8 rloo_ebm.py --config configs/rloo_ebm_qa_code.yaml
+
+Shapes: B rows, L row length, K anchors, n samples, G rollout length, D feature size, T tokens in a layout.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib.util
+import itertools
+import json
+import math
+import os
+import re
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
+
+from common import UserError, pretrained, ranks, sandbox, storage
+from common.checkpoint import RunStore
+from common.config import due_steps, is_interval, launch, require
+from common.data import Table, check_text, fields_of, parsed, read_rows
+from common.logging import Logger, performance, say
+
+if TYPE_CHECKING:  # Slow imports wait until they are needed, so that --help is quick.
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class Args:
+    """Energy-based fine-tuning. The defaults are the paper's Q&A recipe."""
+
+    model: str
+    """Hub id, folder or s3:// prefix."""
+    config: str | None = None
+    """YAML file of settings. Flags override it."""
+
+    data: str | None = None
+    """JSONL, JSON or Parquet file, folder, s3:// prefix or hub data set (name or name:subset)."""
+    data_split: str | None = None
+    """Split of --data, where it has several. Default: train."""
+    eval_data: str | None = None
+    """Held-out examples, in any form that --data takes."""
+    eval_split: str | None = None
+    """Split of --eval-data, where it has several. Default: the one that is not train."""
+    input_key: str = "question"
+    """Column of the question. An example with neither this nor --label-key is read from `text`."""
+    label_key: str = "answer"
+    """Column of the answer."""
+    row_length: int = 1024
+    """L: the examples are joined and cut into rows of this many tokens."""
+    max_rows: int | None = None
+    """Train on only the first rows."""
+
+    first_anchor: int = 8
+    """Tokens before a row's first anchor."""
+    stride: int = 8
+    """Tokens from one anchor to the next."""
+    rollout_length: int = 8
+    """G: tokens in a rollout."""
+    group_size: int = 4
+    """n: rollouts per anchor."""
+    temperature: float = 0.6
+    """For sampling the rollouts and for scoring them."""
+    top_p: float = 1.0
+    """Sample from the likeliest tokens that hold this much probability. Scoring ignores it, so below 1 it is a bias."""
+    document_masking: bool = False
+    """Tokens attend only within their own example."""
+    answer_masking: bool = False
+    """Features and losses use only answer tokens."""
+    drop_crossing_anchors: bool = False
+    """Leave out anchors whose rollout would begin an example or run into the next."""
+
+    feature_model: str | None = None
+    """The network phi. It must share --model's tokenizer. Default: --model, as it was at the start."""
+    pooling: Literal["last_token", "mean_pooling", "concat"] = "last_token"
+    """How a rollout's G token vectors become one feature."""
+    whiten: bool = True
+    """Whiten each anchor's samples before the rewards, which turns diversity into a penalty on duplicates."""
+    alignment_weight: float = 1.0
+    """alpha."""
+    diversity_weight: float = 0.5
+    """beta. Without whitening, alpha = beta gives the objective's exact gradient."""
+    shuffle_rewards: bool = False
+    """A control that should not learn: deal each anchor's advantages to its samples at random."""
+
+    rl_weight: float = 1.0
+    """Weight of the feature-matching loss. At 0, with no KL term or critic, nothing is sampled."""
+    rl_start: int = 0
+    """Updates before that weight starts to rise."""
+    rl_horizon: int | None = None
+    """Updates over which it rises from 0. Default: at once."""
+    ce_weight: float = 0.03
+    """Weight of the cross-entropy on the rows themselves."""
+    ce_horizon: int | None = None
+    """Updates over which that weight falls to 0. Default: it stays."""
+    kl_weight: float = 0.0
+    """Weight of the KL term towards the initial policy. At 0 no reference model is loaded."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k2"
+    """With d the log-ratio: d, d^2 / 2, or exp(-d) - 1 + d."""
+    kl_target: float | None = None
+    """Adapt the KL weight so as to hold the KL here."""
+    kl_horizon: int = 10000
+    """Rows x samples over which that weight can change by a fifth."""
+
+    rff_features: int = 0
+    """Replace each feature by this many random Fourier features, making the objective a Gaussian-kernel MMD."""
+    rff_bandwidth: float = 1.0
+    """sigma in that kernel, exp(-|x - y|^2 / (2 sigma^2))."""
+    critic_head_lr: float = 0.0
+    """Rate of a linear head that learns to tell true features from sampled ones. The paper trains no critic."""
+    critic_backbone_lr: float = 0.0
+    """Rate of the feature network under that head."""
+    critic_loss: Literal["logistic", "infonce"] = "logistic"
+    """True against sampled, or picking the true continuation from among the samples."""
+    critic_ema: float = 0.9
+    """Decay of the critic's moving average, which supplies the features and the score."""
+    critic_reward_weight: float = 0.0
+    """Weight of the critic's logit in the reward."""
+
+    batch_size: int = 16
+    """Rows per step, over all ranks."""
+    epochs: int = 2
+    """Passes over the rows, each in a new order and without an incomplete last batch."""
+    max_steps: int | None = None
+    """Train for this many steps instead of --epochs."""
+    lr: float = 1e-6
+    """Peak learning rate."""
+    lr_schedule: Literal["cosine", "linear", "constant"] = "constant"
+    """Shape after the warm-up. Cosine and linear end at 0."""
+    warmup_ratio: float = 0.03
+    """Share of the steps, rounded up, over which the rate rises from 0."""
+    weight_decay: float = 0.0
+    """AdamW's decay. Biases and norms are exempt."""
+    adam_beta1: float = 0.9
+    """Decay of Adam's mean gradient."""
+    adam_beta2: float = 0.95
+    """Decay of Adam's mean squared gradient."""
+    adam_epsilon: float = 1e-8
+    """Added to Adam's denominator."""
+    max_grad_norm: float = 1.0
+    """Clip the global gradient norm to this; inf for no clipping."""
+    seed: int = 43
+    """Seeds the data order and the sampling."""
+
+    micro_batch_size: int = 1
+    """Rows per forward on each rank. It changes speed and memory, not the loss."""
+    gather_for_sampling: bool = True
+    """Gather the whole policy once for a rollout's G passes. Turn it off if a copy in --precision does not fit."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Type of the computation and the export; auto is bf16 on CUDA, else fp32. Master weights are always fp32."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass rather than store its activations."""
+    shard_size: int | None = None
+    """HSDP: shard over groups of this many ranks and replicate across groups. Default: shard over all."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and optimizer state in host memory."""
+    collective_timeout: float = 600
+    """Seconds that a rank waits for the others within a step. Downloads, tokenising and saving have no limit."""
+
+    eval_every: float | Literal["epoch"] = 100
+    """A step count, a share of the run (below 1), epoch, or 0 for none. The last step is always evaluated."""
+    eval_rows: int = 128
+    """Rows of --eval-data to evaluate."""
+    eval_temperature: float | None = None
+    """For the evaluation's rollouts; 0 is argmax. Default: --temperature."""
+    eval_at_start: bool = False
+    """Also evaluate, and run the benchmarks, before the first step."""
+    eval_only: bool = False
+    """Evaluate --model on --eval-data and any benchmarks, and stop."""
+    dry_run: bool = False
+    """Check the settings and the data, show an example and the step count, and load no weights."""
+
+    humaneval: str | None = None
+    """HumanEval's problems, such as openai/openai_humaneval, in any form that --data takes."""
+    mbpp: str | None = None
+    """MBPP's problems, such as google-research-datasets/mbpp:full."""
+    unit_tests: str | None = None
+    """A data set with a `unit_tests` column beside --input-key."""
+    unit_test_problems: int = 128
+    """Problems of --unit-tests to use. The other two benchmarks are always whole."""
+    benchmark_every: float | Literal["epoch"] = 50
+    """As --eval-every."""
+    benchmark_samples: int = 4
+    """Programs per problem."""
+    benchmark_temperature: float = 0.6
+    """For sampling those programs; 0 is argmax."""
+    benchmark_top_p: float = 0.95
+    """For sampling those programs."""
+    benchmark_max_tokens: int = 512
+    """Most tokens in a program."""
+    benchmark_seconds: float = 3
+    """Time for a program and all its tests."""
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """What writes the programs; auto is vLLM if it is installed."""
+    engine_memory_gib: float = 8
+    """Size of that engine's KV cache on each rank. It is freed between benchmarks."""
+
+    output_dir: str = "runs/rloo-ebm"
+    """Folder for metrics, checkpoints and the final model."""
+    s3_output: str | None = None
+    """s3:// prefix that mirrors the output folder."""
+    resume: bool = False
+    """Continue from the newest complete checkpoint, local or on S3, or start afresh if there is none."""
+    save_every: float | Literal["epoch"] = "epoch"
+    """As --eval-every. The last step is always saved."""
+    save_at_start: bool = False
+    """Also save before the first step."""
+    save_optimizer: bool = True
+    """At each save, write a checkpoint that --resume can continue from."""
+    keep_checkpoints: int = 2
+    """Checkpoints to keep, locally and on S3; 0 keeps all."""
+    export: bool = True
+    """Write the final weights to model/, for from_pretrained."""
+    export_every_save: bool = False
+    """At each save, also write such a folder to exports/step-N/."""
+    log_every: int = 1
+    """Steps between reports to the terminal and W&B. metrics.jsonl gets every step."""
+    wandb_project: str | None = None
+    """Log to this W&B project. The key and host come from WANDB_API_KEY and WANDB_BASE_URL."""
+    wandb_entity: str | None = None
+    """W&B team or user."""
+    wandb_name: str | None = None
+    """W&B run name."""
+
+    def __post_init__(self) -> None:
+        sizes = "row_length max_rows first_anchor stride rollout_length batch_size epochs max_steps micro_batch_size"
+        sizes += " shard_size log_every eval_rows rl_horizon ce_horizon kl_horizon unit_test_problems benchmark_samples"
+        scales = "temperature kl_target rff_bandwidth adam_epsilon max_grad_norm collective_timeout benchmark_seconds"
+        require(self, f"{sizes} {scales} benchmark_max_tokens engine_memory_gib", lambda x: x > 0, "above 0")
+        weights = "alignment_weight diversity_weight rl_weight ce_weight kl_weight critic_reward_weight weight_decay"
+        rest = "lr critic_head_lr critic_backbone_lr rl_start seed keep_checkpoints eval_temperature"
+        require(self, f"{weights} {rest} benchmark_temperature", lambda x: 0 <= x < math.inf, "0 or more")
+        require(self, "group_size", lambda x: x >= 2, "at least 2, for a leave-one-out baseline")
+        require(self, "top_p benchmark_top_p", lambda x: 0 < x <= 1, "above 0 and at most 1")
+        require(self, "warmup_ratio", lambda x: 0 <= x <= 1, "from 0 to 1")
+        require(self, "adam_beta1 adam_beta2 critic_ema", lambda x: 0 <= x < 1, "at least 0 and below 1")
+        require(self, "rff_features", lambda x: x >= 0 and x % 2 == 0, "even: a cosine and a sine per frequency")
+        require(self, "critic_reward_weight", lambda x: not x or self.trains_critic, "0 while both critic rates are 0")
+        require(self, "kl_target", lambda x: self.kl_weight > 0, "unset while --kl-weight is 0")
+        intervals = "eval_every save_every benchmark_every"
+        require(self, intervals, is_interval, "a whole number of steps, a share below 1, or epoch")
+        require(self, "s3_output", storage.is_s3, "an s3:// prefix")
+        require(self, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
+        if (span := self.row_length - self.first_anchor - self.rollout_length) < 0 or span % self.stride:
+            raise UserError(
+                f"--row-length less --first-anchor and --rollout-length is {span}, not a multiple of --stride"
+            )
+        if not (self.eval_data or self.benchmarks if self.eval_only else self.data):
+            raise UserError(
+                "--eval-only needs --eval-data or a benchmark" if self.eval_only else "training needs --data"
+            )
+
+    @property
+    def trains_critic(self) -> bool:
+        return self.critic_head_lr > 0 or self.critic_backbone_lr > 0
+
+    @property
+    def benchmarks(self) -> dict[str, str]:
+        return {name: source for name in ("humaneval", "mbpp", "unit_tests") if (source := getattr(self, name))}
+
+
+# ---- The method: features, rewards and losses ----
+
+
+Features = tuple[Tensor, Tensor]  # Of an anchor's samples [..., n, D], and of its true continuation [..., 1, D].
+
+
+def pooled_tokens(scored: Tensor, pooling: str) -> Tensor:  # [..., G] -> [..., G]
+    """The tokens whose vectors enter the feature: all the scored ones, or the last of them."""
+    return scored & (scored.cumsum(-1) == scored.sum(-1, keepdim=True)) if pooling == "last_token" else scored
+
+
+def pool(hidden: Tensor, scored: Tensor, pooling: str) -> Tensor:  # [..., G, width], [..., G] -> [..., D]
+    """Each token's vector gets unit length, once; the pooled one does not."""
+    vectors = F.normalize(hidden.float(), dim=-1) * pooled_tokens(scored, pooling)[..., None]
+    if pooling == "concat":
+        return vectors.flatten(-2)
+    return vectors.sum(-2) if pooling == "last_token" else vectors.mean(-2)
+
+
+def fourier_features(features: Tensor, count: int, bandwidth: float, seed: int) -> Tensor:  # [..., D] -> [..., count]
+    """Unit vectors whose dot products estimate the Gaussian kernel of the originals."""
+    angles = features @ frequencies(features.size(-1), count // 2, seed, features.device) / bandwidth
+    return torch.cat([angles.cos(), angles.sin()], dim=-1) / math.sqrt(count // 2)
+
+
+@functools.cache
+def frequencies(size: int, count: int, seed: int, device: torch.device) -> Tensor:
+    return torch.randn(size, count, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def merge_duplicates(samples: Tensor, rollouts: Tensor, pooled: Tensor, documents: Tensor) -> Tensor:
+    """Give equal rollouts exactly equal features, or whitening would blow their rounding noise up to unit length.
+
+    Only the tokens that a pooled one can see are compared. [..., n, D], [..., n, G], [..., G], [..., G] -> [..., n, D]
+    """
+    sees = (documents[..., :, None] == documents[..., None, :]).tril()
+    visible = rollouts * (sees & pooled[..., None]).any(-2)[..., None, :]
+    equal = (visible[..., :, None, :] == visible[..., None, :, :]).all(-1)  # [..., n, n]
+    return samples.take_along_dim(equal.int().argmax(-1)[..., None], dim=-2)  # argmax finds the first.
+
+
+def whiten(samples: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:  # [..., n, D], [..., 1, D] -> 2 x [..., n, D]
+    """With X = U S V', apply W = U S^-1 U' across the samples. It mixes samples, so it only rescales the target."""
+    precise = samples.double()  # The Gram matrix squares the cut-off on S, 1e-5, to below what fp32 can tell.
+    squares, u = torch.linalg.eigh(precise @ precise.mT)
+    inverse = torch.where(squares > 1e-10 * squares[..., -1:], squares.rsqrt(), 0)
+    w = u * inverse[..., None, :] @ u.mT  # [..., n, n]
+    return (w @ precise).float(), w.sum(-1, keepdim=True).float() * target
+
+
+def alignment_and_diversity(samples: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:  # -> 2 x [..., n]
+    dots = samples @ samples.mT
+    with_others = dots.sum(-1) - dots.diagonal(dim1=-2, dim2=-1)
+    return 2 * F.cosine_similarity(samples, target, dim=-1), 2 * with_others / (samples.size(-2) - 1)
+
+
+def leave_one_out(own: Tensor, diversity: Tensor) -> Tensor:  # [..., n], [..., n] -> [..., n]
+    """The baseline for rewards `own - diversity`, made without sample j.
+
+    Every other sample's diversity holds a pair with j. Those pairs add up to j's own diversity, so that is taken out
+    twice, leaving n - 2 terms' worth. The usual mean of the others' rewards would shrink beta by (n - 2) / (n - 1).
+    """
+    n = own.size(-1)
+    others = (own.sum(-1, keepdim=True) - own) / (n - 1)
+    return others - (diversity.sum(-1, keepdim=True) - 2 * diversity) / (n - 2) if n > 2 else others
+
+
+def feature_loss(samples: Tensor, target: Tensor) -> Tensor:  # [..., n, D], [..., 1, D] -> [..., n]
+    """Its mean over the samples is an unbiased estimate of the objective, ||E f - g||^2."""
+    _, diversity = alignment_and_diversity(samples, target)
+    return diversity / 2 - 2 * (samples * target).sum(-1) + target.square().sum(-1)
+
+
+def row_mean(values: Tensor, mask: Tensor) -> Tensor:  # [B, ...], broadcastable to it -> [B]
+    """A row with nothing unmasked gives 0."""
+    mask = mask.expand_as(values)
+    return (values * mask).flatten(1).sum(1) / mask.flatten(1).sum(1).clamp(min=1)
+
+
+def policy_loss(logprobs: Tensor, advantages: Tensor, scored: Tensor) -> Tensor:  # [B, K, n, G], [B, K, n] -> [B]
+    ratio = (logprobs - logprobs.detach()).exp()  # Always 1, with the gradient of the log-probs: REINFORCE.
+    return row_mean(-ratio * advantages[..., None], scored)
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
+    delta = logprobs - reference
+    if estimator == "k3":
+        return ((-delta.clamp(min=-20)).exp() - 1 + delta.clamp(min=-20)).clamp(-10, 10)  # Or inf x 0 in the backward.
+    return (delta if estimator == "k1" else delta.square() / 2).clamp(-10, 10)
+
+
+def critic_loss(fake: Tensor, real: Tensor, kind: str) -> Tensor:  # logits [..., n], [..., 1] -> [..., 1]
+    if kind == "infonce":
+        return torch.cat([real, fake], dim=-1).logsumexp(-1, keepdim=True) - real
+    return F.softplus(-real) + F.softplus(fake).mean(-1, keepdim=True)
+
+
+def loss_weights(done: int, args: Args) -> tuple[float, float]:
+    """The weights of the feature-matching loss and the cross-entropy, for the update that follows `done` others."""
+    rising = (done - args.rl_start) / args.rl_horizon if args.rl_horizon else float(done >= args.rl_start)
+    falling = 1 - done / args.ce_horizon if args.ce_horizon else 1
+    return args.rl_weight * min(max(rising, 0), 1), args.ce_weight * max(falling, 0)
+
+
+def attention_rule(layout: Layout, fed: Tensor, window: int | None) -> Callable:
+    """A token sees the row before its `fork`, and everything from its `start` to itself, within its document.
+
+    On the row both are 0. On a rollout they are its anchor and its first token. Query q is token `fed[q]`.
+    """
+    fork, start, documents, positions = layout.fork, layout.start, layout.documents, layout.positions
+
+    def sees(b: Tensor, head: Any, q: Tensor, k: Tensor) -> Tensor:
+        q = fed[q]
+        visible = ((k < fork[q]) | ((start[q] <= k) & (k <= q))) & (documents[b, q] == documents[b, k])
+        return visible if window is None else visible & (positions[b, q] - positions[b, k] < window)
+
+    return sees
+
+
+def learning_rate(done: int, total: int, peak: float, warmup_ratio: float, schedule: str) -> float:
+    """The rate for the update that follows `done` others."""
+    warmup = math.ceil(warmup_ratio * total)
+    if done < warmup:
+        return peak * done / warmup
+    progress = (done - warmup) / (total - warmup)
+    return peak * {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[schedule]
+
+
+# ---- Data: one stream of examples, cut into rows ----
+
+PADDING = -1  # The document number of the last row's unused end.
+
+
+class Stream:
+    """The examples in order, each a question, an answer and, but for the last, an EOS."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, args: Args, held_out: bool) -> None:
+        source, split = (args.eval_data, args.eval_split) if held_out else (args.data, args.data_split)
+        self.tokenizer, self.args = tokenizer, args
+        self.table = Table(read_rows(str(source), split, held_out), self.encode)
+        if len(self.table) == 0:
+            raise UserError(f"{source} holds no examples")
+        self.starts = np.concatenate([[0], self.table.sizes.sum(1).cumsum()])
+        self.tokens = int(self.starts[-1]) - 1
+        available = math.ceil(self.tokens / args.row_length)
+        self.rows = min(available, (args.eval_rows if held_out else args.max_rows) or available)
+        say(f"{source}: {len(self.table):,} examples, {self.tokens:,} tokens, {available:,} rows; using {self.rows:,}")
+        if self.tokens <= args.first_anchor:
+            raise UserError(f"{source} ends before the first anchor")
+
+    def encode(self, raw: Any, counts: Counter[str]) -> tuple[np.ndarray, np.ndarray]:
+        example, keys = fields_of(raw, "an example"), (self.args.input_key, self.args.label_key)
+        if "text" in example and not example.keys() & keys:
+            example = {keys[0]: "", keys[1]: example["text"]}  # All of it counts as the answer.
+        question, answer = (self.token_ids(text_in(example, key)) for key in keys)
+        return np.array(question), np.array([*answer, self.tokenizer.eos_token_id])  # Stopping is part of the answer.
+
+    def token_ids(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def row(self, index: int | None) -> np.ndarray:  # -> [3, L]: tokens, documents, answer flags
+        """`None` gives a row of padding, for a rank with nothing to do."""
+        length, pad = self.args.row_length, self.tokenizer.pad_token_id
+        row = np.array([self.tokenizer.eos_token_id if pad is None else pad, PADDING, 0])[:, None].repeat(length, 1)
+        if index is not None:
+            first, end = index * length, min((index + 1) * length, self.tokens)
+            for document in range(self.starts.searchsorted(first, "right") - 1, self.starts.searchsorted(end)):
+                question, answer = self.table[document]
+                at = np.arange(max(first, self.starts[document]), min(end, self.starts[document + 1]))
+                within = at - self.starts[document]
+                row[0, at - first] = np.concatenate([question, answer])[within]
+                row[1, at - first], row[2, at - first] = document, within >= len(question)
+        return row
+
+    def batch(self, done: int) -> list[int]:
+        """The rows for the step that follows `done` others. They depend on nothing else: a resume needs no state."""
+        epoch, place = divmod(done, self.rows // self.args.batch_size)
+        return shuffled(self.rows, self.args.seed, epoch)[place * self.args.batch_size :][
+            : self.args.batch_size
+        ].tolist()
+
+    def micro_batches(self, batch: list[int], step: int, device: torch.device) -> Iterator[Rows]:
+        """This rank's part of a batch. All ranks get as many pieces, or FSDP hangs."""
+        mine, size = batch[dist.get_rank() :: dist.get_world_size()], self.args.micro_batch_size
+        for first in range(0, math.ceil(len(batch) / dist.get_world_size()), size):
+            indices: list[Any] = mine[first : first + size] or [None]
+            # Seeded by step and row, so that a row gets the same rollouts on any rank and after any resume.
+            seeds = (np.random.SeedSequence([self.args.seed, step, i or 0]).generate_state(1).item() for i in indices)
+            columns = torch.from_numpy(np.stack([self.row(index) for index in indices], axis=1)).to(device)
+            yield Rows(columns, [torch.Generator(device).manual_seed(seed) for seed in seeds], self.args)
+
+
+def text_in(record: dict[str, Any], key: str) -> str:
+    if key not in record:
+        raise UserError(f"no `{key}` among {list(record)}; see --input-key and --label-key")
+    if type(record[key]) not in (str, int):  # Not a float: it has forgotten how it was written.
+        raise UserError(f"`{key}` must be text, not {record[key]!r:.80}")
+    check_text(text := str(record[key]))
+    return text
+
+
+@functools.lru_cache(maxsize=1)
+def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(count)  # The generator that numpy promises not to change.
+
+
+class Rows:
+    """A micro-batch with its anchors and masks. Token t of a rollout stands in for row index anchor + t."""
+
+    def __init__(self, columns: Tensor, generators: list[torch.Generator], args: Args) -> None:
+        (self.tokens, documents, answers), self.generators = columns, generators  # [B, L] each
+        last_anchor, self.group_size = args.row_length - args.rollout_length, args.group_size
+        self.anchors = torch.arange(args.first_anchor, last_anchor + 1, args.stride, device=columns.device)  # [K]
+        self.slots = self.anchors[:, None] + torch.arange(args.rollout_length, device=columns.device)  # [K, G]
+        self.documents = documents if args.document_masking else torch.zeros_like(documents)
+        self.real = documents != PADDING
+        self.scored = answers.bool() if args.answer_masking else self.real
+        self.scored_rollouts = self.scored[:, self.slots][:, :, None]  # [B, K, 1, G]
+        if args.drop_crossing_anchors:
+            within_one = documents[:, self.anchors - 1] == documents[:, self.slots[:, -1]]
+            self.scored_rollouts = self.scored_rollouts & within_one[..., None, None]
+        self.scored_anchors = self.scored_rollouts.any(-1)  # [B, K, 1]
+
+
+# ---- Model: attention over a row and its rollouts, the policy, the feature network ----
+
+# Families for which this file's attention and head give transformers' own log-probs. Recurrent layers, attention
+# sinks and attention soft-caps would not. To add a family, name it here and run the tests.
+MODEL_TYPES = "cohere cohere2 gemma gemma3_text granite llama mistral olmo2 olmo3 phi3 qwen2 qwen3 smollm3"
+QUERY_CHUNK = 256  # Queries per explicit mask.
+HEAD_CHUNK = 1024  # Positions per slice of logits.
+
+
+class Layout:
+    """Each row once, then `steps` tokens of every rollout, in the order [K, n, steps]: T = L + K n steps."""
+
+    def __init__(self, rows: Rows, steps: int, document_masking: bool = True) -> None:
+        documents = rows.documents if document_masking else torch.zeros_like(rows.documents)
+        index = torch.arange(documents.size(1), device=documents.device)
+        begins = F.pad(documents[:, 1:] != documents[:, :-1], (1, 0))
+        positions = index - (index * begins).cummax(1).values  # They restart with each document.
+
+        anchor = rows.anchors.repeat_interleave(rows.group_size * steps)
+        place = torch.arange(len(anchor), device=documents.device)
+        step = place % max(steps, 1)
+        self.fork = torch.cat([0 * index, anchor])  # [T]
+        self.start = torch.cat([0 * index, len(index) + place - step])  # [T]
+        self.documents = torch.cat([documents, documents[:, anchor + step]], dim=1)  # [B, T]
+        self.positions = torch.cat([positions, positions[:, anchor] + step], dim=1)  # [B, T]
+        self.cache: dict[nn.Module, Tensor] = {}  # While sampling: each layer's keys and values, [2, B, heads, T, size]
+        self.block_masks: dict[tuple[range, int | None], BlockMask] = {}  # The layers share them.
+
+
+def attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    layout: Layout,
+    fed: range,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Stands in for the model's attention, for the `fed` tokens of a layout. No path builds a T x T mask."""
+    if len(fed) < len(layout.fork):  # Sampling. The rule hides the places that are not written yet.
+        if module not in layout.cache:
+            layout.cache[module] = key.new_zeros(2, *key.shape[:2], len(layout.fork), key.size(3))
+        layout.cache[module][:, :, :, fed.start : fed.stop : fed.step] = torch.stack([key, value])
+        key, value = layout.cache[module]
+    attend = attend_in_blocks if query.is_cuda else attend_in_slices
+    return attend(query, key, value, layout, fed, options.get("sliding_window"), options["scaling"]).transpose(
+        1, 2
+    ), None
+
+
+def attend_in_slices(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, fed: range, window: int | None, scale: float
+) -> Tensor:
+    def masked(queries: Tensor, part: range) -> Tensor:
+        fork = int(layout.fork[part[-1]])  # No key between the last fork and the first start is seen.
+        k = torch.cat([torch.arange(fork), torch.arange(max(fork, int(layout.start[part[0]])), part[-1] + 1)])
+        sees = attention_rule(layout, torch.tensor(part), window)
+        mask = sees(torch.arange(len(key))[:, None, None, None], None, torch.arange(len(part))[:, None], k)
+        return F.scaled_dot_product_attention(queries, key[:, :, k], value[:, :, k], mask, scale=scale, enable_gqa=True)
+
+    size = max(1, QUERY_CHUNK // fed.step)
+    chunks = zip(
+        query.split(size, dim=2), (fed[first : first + size] for first in range(0, len(fed), size)), strict=True
+    )
+    # Recomputed for the backward pass: otherwise every chunk would keep a copy of the row's keys.
+    return torch.cat([checkpoint(masked, *chunk, use_reentrant=False) for chunk in chunks], dim=2)
+
+
+def attend_in_blocks(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, fed: range, window: int | None, scale: float
+) -> Tensor:
+    """FlexAttention. A run has only a few shapes, and all sampling steps after the first have the same one."""
+    if (fed, window) not in layout.block_masks:
+        sees = attention_rule(layout, torch.arange(fed.start, fed.stop, fed.step, device=key.device), window)
+        layout.block_masks[fed, window] = compiled(create_block_mask)(
+            sees, len(key), None, len(fed), key.size(2), key.device
+        )
+    tensors = (tensor.contiguous() for tensor in (query, key, value))
+    return compiled(flex_attention)(*tensors, block_mask=layout.block_masks[fed, window], scale=scale, enable_gqa=True)
+
+
+@functools.cache
+def compiled(function: Callable) -> Callable:
+    """With fullgraph, running out of recompilations is an error rather than a silent return to dense attention."""
+    torch._dynamo.config.recompile_limit = 128
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def logits_of(lm: Any, hidden: Tensor) -> Tensor:  # [N, width] -> [N, V] in fp32
+    logits = lm.lm_head(hidden).float()
+    if (scale := getattr(lm.config, "logit_scale", 1) / getattr(lm.config, "logits_scaling", 1)) != 1:
+        logits = logits * scale
+    if cap := getattr(lm.config, "final_logit_softcapping", None):
+        logits = cap * torch.tanh(logits / cap)
+    return logits
+
+
+def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor, temperature: float = 1) -> Tensor:
+    """[N, width], [N, any] -> [N, any]. The backward pass recomputes each chunk's logits, so [N, V] never exists."""
+
+    def logprobs(hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = logits_of(lm, hidden)
+        return (logits if temperature == 1 else logits / temperature).log_softmax(-1).gather(-1, targets)
+
+    chunks = zip(hidden.split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
+    return torch.cat([checkpoint(logprobs, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+class Network(nn.Module):
+    """A root for FSDP to wrap. Whatever needs its embedding or head runs in here, where those weights are whole."""
+
+    def __init__(self, lm: Any) -> None:
+        super().__init__()
+        # Dropout stays off, so that the policy that is scored is the one that sampled. Only the layers themselves are
+        # marked as training, which is what activation checkpointing looks at.
+        self.lm, self.tokens_fed = with_our_attention(lm).eval(), 0
+        for layer in lm.model.layers:
+            layer.training = True
+
+    def decode(self, tokens: Tensor, layout: Layout, fed: range | None = None) -> Tensor:  # [B, fed] -> [B, fed, width]
+        fed = fed or range(len(layout.fork))
+        self.tokens_fed += tokens.numel()
+        inputs = {"input_ids": tokens, "position_ids": layout.positions[:, fed.start : fed.stop : fed.step]}
+        return self.lm.model(**inputs, layout=layout, fed=fed, use_cache=False).last_hidden_state
+
+
+class Policy(Network):
+    def forward(
+        self, rows: Rows, rollouts: Tensor | None, temperature: float, score_rows: bool, document_masking: bool = True
+    ) -> tuple[Any, Any]:
+        """Log-probs of the rows [B, L - 1] and of the rollouts [B, K, n, G], each None unless asked for."""
+        length, of_rows, of_rollouts = rows.tokens.size(1), None, None
+        # A rollout's last token predicts nothing that is scored, so it is not fed.
+        tokens = rows.tokens if rollouts is None else torch.cat([rows.tokens, rollouts[..., :-1].flatten(1)], dim=1)
+        hidden = self.decode(tokens, Layout(rows, 0 if rollouts is None else rollouts.size(-1) - 1, document_masking))
+
+        def score(outputs: Tensor, targets: Tensor, temperature: float) -> Tensor:  # [B, N, width], [B, N, any]
+            return chunked_logprobs(self.lm, outputs.flatten(0, 1), targets.flatten(0, 1), temperature)
+
+        if score_rows:
+            of_rows = score(hidden[:, : length - 1], rows.tokens[:, 1:, None], 1).view(len(tokens), -1).clone()
+        if rollouts is not None:
+            first = score(hidden[:, rows.anchors - 1], rollouts[..., 0], temperature)
+            later = score(hidden[:, length:], rollouts[..., 1:].flatten(1)[..., None], temperature)
+            of_rollouts = torch.cat([first.view_as(rollouts[..., :1]), later.view_as(rollouts[..., 1:])], dim=-1)
+        return of_rows, of_rollouts
+
+    def sample(self, rows: Rows, temperature: float, top_p: float) -> Tensor:  # -> [B, K, n, G]
+        """One pass over the rows, then one per further token for all rollouts at once, on cached keys and values."""
+        length, (anchors, steps) = rows.tokens.size(1), rows.slots.shape
+        layout, drawn = Layout(rows, steps - 1), list[Tensor]()
+        hidden = self.decode(rows.tokens, layout, range(length))[:, rows.anchors - 1]
+        hidden = hidden.repeat_interleave(rows.group_size, dim=1)  # [B, K n, width]
+        for step in range(steps):
+            if drawn:
+                hidden = self.decode(drawn[-1], layout, range(length + step - 1, len(layout.fork), steps - 1))
+            chunks = (
+                (g, chunk) for g, row in zip(rows.generators, hidden, strict=True) for chunk in row.split(HEAD_CHUNK)
+            )
+            tokens = [draw(logits_of(self.lm, chunk), temperature, top_p, generator) for generator, chunk in chunks]
+            drawn.append(torch.cat(tokens).view(len(hidden), -1))
+        return torch.stack(drawn, dim=-1).unflatten(1, (anchors, -1))
+
+
+def draw(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:  # [N, V] -> [N]
+    if temperature == 0:
+        return logits.argmax(-1)
+    probabilities = (logits / temperature).softmax(-1)
+    if top_p < 1:  # Keep tokens up to and including the one that takes the total past top_p.
+        ordered, order = probabilities.sort(descending=True)
+        probabilities = probabilities.scatter(-1, order, ordered * (ordered.cumsum(-1) - ordered <= top_p))
+    return torch.multinomial(probabilities, 1, generator=generator)[:, 0]
+
+
+class FeatureNetwork(Network):
+    """phi: the residual stream a quarter, half and three quarters of the way up. Later layers are never loaded."""
+
+    def __init__(self, lm: Any) -> None:
+        self.depths = [max(1, len(lm.model.layers) * quarters // 4) for quarters in (1, 2, 3)]
+        lm.model.layers, lm.model.norm, lm.lm_head = lm.model.layers[: self.depths[-1]], nn.Identity(), nn.Identity()
+        super().__init__(lm)
+
+    def forward(self, rows: Rows, rollouts: Tensor, pooling: str) -> Features:
+        streams: list[Tensor] = []
+        layers = (self.lm.model.layers[depth - 1] for depth in self.depths)
+        hooks = [layer.register_forward_hook(lambda _, inputs, output: streams.append(output)) for layer in layers]
+        # Models that share a tokenizer may pad their embeddings with different numbers of unused rows.
+        tokens = torch.cat([rows.tokens, rollouts.flatten(1)], dim=1).clamp(max=self.lm.config.vocab_size - 1)
+        self.decode(tokens, Layout(rows, rollouts.size(-1)))
+        for hook in hooks:
+            hook.remove()
+        hidden = torch.cat(streams, dim=-1)
+        sampled, true = (
+            hidden[:, rows.tokens.size(1) :].unflatten(1, rollouts.shape[1:]),
+            hidden[:, rows.slots[:, None]],
+        )
+        return pool(sampled, rows.scored_rollouts, pooling), pool(true, rows.scored_rollouts, pooling)
+
+
+class Models(nn.Module):
+    """The networks that the settings call for, and no others."""
+
+    def __init__(self, folder: Path, feature_folder: Path, args: Args, device: torch.device) -> None:
+        from torch.distributed.fsdp import register_fsdp_forward_method
+
+        def load(folder: Path, wrap: type[Network], trained: bool) -> Any:
+            return load_sharded(folder, lambda lm: wrap(lm).requires_grad_(trained), args, device)
+
+        def new_head(trained: bool) -> nn.Module:
+            size = 3 * self.features.lm.config.hidden_size * (args.rollout_length if args.pooling == "concat" else 1)
+            torch.manual_seed(args.seed)
+            shard(head := nn.Linear(size, 1, bias=False).requires_grad_(trained), torch.float32, args, device)
+            return head
+
+        super().__init__()
+        self.policy = load(folder, Policy, trained=True)
+        register_fsdp_forward_method(self.policy, "sample")
+        self.reference = load(folder, Policy, trained=False) if args.kl_weight and not args.eval_only else None
+        needs_features = args.eval_data or (not args.eval_only and (args.rl_weight or args.trains_critic))
+        self.features: Any = load(feature_folder, FeatureNetwork, trained=False) if needs_features else None
+        # With a critic, `features` and `head` are the moving averages of the two parts that learn.
+        self.head, self.critic_head, self.critic_backbone = None, None, None
+        if args.trains_critic and not args.eval_only:
+            self.head, self.critic_head = new_head(trained=False), new_head(trained=True)
+            self.critic_backbone = load(feature_folder, FeatureNetwork, True) if args.critic_backbone_lr else None
+        self.kl_scale = nn.Parameter(torch.ones(1, dtype=torch.float64), requires_grad=False)  # For --kl-target.
+
+    def changing(self) -> nn.Module:
+        """What a checkpoint must hold. Frozen networks are read from their folders again."""
+        names = ["policy", "kl_scale", "head", "critic_head"] + ["features", "critic_backbone"] * bool(
+            self.critic_backbone
+        )
+        state = nn.Module()
+        for name in names:
+            setattr(state, name, getattr(self, name))
+        return state
+
+    def reshard(self) -> None:
+        """With no backward pass to do it, a root's weights would stay gathered, and so go stale or be saved wrongly."""
+        roots: Any = self.children()
+        for root in roots:
+            root.reshard()
+
+    def take_tokens_fed(self) -> int:
+        networks = [module for module in self.children() if isinstance(module, Network)]
+        total = sum(network.tokens_fed for network in networks)
+        for network in networks:
+            network.tokens_fed = 0
+        return total
+
+
+def with_our_attention(lm: Any) -> Any:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(f"cleanpost{id(attention)}", attention)  # The registry is global; scripts are not.
+    lm.set_attn_implementation(f"cleanpost{id(attention)}")
+    return lm
+
+
+def init_distributed(timeout_seconds: float) -> torch.device:
+    """Join torchrun's process group, or make one of a single rank under plain python."""
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), **alone)
+    return device
+
+
+def load_config(folder: Path) -> PreTrainedConfig:
+    """The model's config, if this file computes that model exactly."""
+    from transformers import AutoConfig
+
+    model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    if model_type not in MODEL_TYPES.split():
+        raise UserError(f"model type {model_type!r} is not among those checked here (MODEL_TYPES): {MODEL_TYPES}")
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
+        raise UserError("this model's RoPE changes with the length of a forward, so the loss would depend on batching")
+    if getattr(config, "use_bidirectional_attention", False):
+        raise UserError("this model's attention is not causal")
+    return config
+
+
+def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
+    """Build the model with no weights, shard `wrap(model)`, and let each rank read its own slices from the files."""
+    lm = pretrained.empty_model(folder, load_config(folder))
+    if args.activation_checkpointing:
+        lm.gradient_checkpointing_enable({"use_reentrant": False})
+    root = wrap(lm)
+    for module in (*lm.model.layers, root):  # The root holds the embedding and the head, which may be one weight.
+        shard(module, compute_dtype(args, device), args, device)
+
+    buffers = dict(lm.named_buffers())  # Such as RoPE's frequencies: computed, not stored, and erased by to_empty.
+    root.to_empty(device="cpu" if args.cpu_offload else device)
+    for name, buffer in buffers.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(lm.get_submodule(owner), attribute, buffer.to(device))
+    pretrained.read_weights(lm, folder)
+    return root
+
+
+def shard(module: nn.Module, dtype: torch.dtype, args: Args, device: torch.device) -> None:
+    from torch.distributed import fsdp
+
+    fsdp.fully_shard(
+        module,
+        mesh=device_mesh(device.type, args.shard_size or dist.get_world_size(), args.collective_timeout),
+        mp_policy=fsdp.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        offload_policy=fsdp.CPUOffloadPolicy(device.type == "cuda") if args.cpu_offload else fsdp.OffloadPolicy(),
+    )
+
+
+@functools.cache
+def device_mesh(device_type: str, shard_size: int, timeout_seconds: float) -> dist.DeviceMesh:
+    replicas, left_over = divmod(dist.get_world_size(), shard_size)
+    if left_over:
+        raise UserError(f"--shard-size {shard_size} does not divide the {dist.get_world_size()} ranks")
+    sizes = {"replicate": replicas, "shard": shard_size} if replicas > 1 else {"shard": shard_size}
+    mesh = dist.init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():  # They do not inherit it.
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout_seconds), group)
+    return mesh
+
+
+def compute_dtype(args: Args, device: torch.device) -> torch.dtype:
+    is_half = args.precision == "bf16" or (args.precision == "auto" and device.type == "cuda")
+    return torch.bfloat16 if is_half else torch.float32
+
+
+def make_optimizer(model: nn.Module, args: Args) -> torch.optim.AdamW:
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": args.weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},  # Biases and norms.
+    ]
+    return torch.optim.AdamW(groups, args.lr, (args.adam_beta1, args.adam_beta2), args.adam_epsilon, fused=True)
+
+
+def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float:
+    """Clip by the norm over all shards, and return that norm as it was before."""
+    grads: list[Any] = [parameter.grad for parameter in parameters]
+    shards = [grad.to_local() for grad in grads]
+    # Row by row, then in fp64. A CPU's fp32 norm of a whole matrix is off by 1e-5, differently for each sharding.
+    squares = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards]).double().square().sum()
+    dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
+    if not math.isfinite(norm := squares.sqrt().item()):
+        raise UserError(f"the gradient norm is {norm}; stopped before it could reach the weights")
+    if norm > max_norm:
+        torch._foreach_mul_(shards, max_norm / norm)
+    return norm
+
+
+# ---- Training and evaluation ----
+
+
+@torch.no_grad()
+def roll_out(policy: Any, rows: Rows, temperature: float, args: Args) -> Tensor:  # -> [B, K, n, G]
+    for layer in policy.lm.model.layers:
+        layer.set_reshard_after_forward(not args.gather_for_sampling)
+    rollouts = policy.sample(rows, temperature, args.top_p)
+    for layer in policy.lm.model.layers:
+        layer.set_reshard_after_forward(True)
+        layer.reshard()
+    return rollouts
+
+
+def matched_features(pooled: Features, rows: Rows, rollouts: Tensor, args: Args) -> Features:
+    """The features in which the objective is stated, from the pooled ones."""
+    samples, target = (
+        fourier_features(features, args.rff_features, args.rff_bandwidth, args.seed) if args.rff_features else features
+        for features in pooled
+    )
+    used = pooled_tokens(rows.scored_rollouts[:, :, 0], args.pooling)
+    return merge_duplicates(samples, rollouts, used, rows.documents[:, rows.slots]), target
+
+
+@torch.no_grad()
+def score_rollouts(
+    pooled: Features, rows: Rows, rollouts: Tensor, head: nn.Module | None, args: Args
+) -> dict[str, Tensor]:
+    """Each sample's reward, its parts and its advantage, [B, K, n] each."""
+    samples, target = matched_features(pooled, rows, rollouts, args)
+    alignment, diversity = alignment_and_diversity(*whiten(samples, target) if args.whiten else (samples, target))
+    own = args.alignment_weight * alignment
+    if head and args.critic_reward_weight:
+        own = own + args.critic_reward_weight * head(pooled[0])[..., 0]
+    reward = own - args.diversity_weight * diversity
+    advantage = reward - leave_one_out(own, args.diversity_weight * diversity)
+    if args.shuffle_rewards:
+        noise = torch.stack([torch.rand(reward.shape[1:], generator=g, device=reward.device) for g in rows.generators])
+        advantage = advantage.gather(-1, noise.argsort(-1))
+    return {"reward": reward, "alignment": alignment, "diversity": diversity, "advantage": advantage}
+
+
+def losses(
+    models: Models, rows: Rows, rollouts: Tensor | None, weights: dict[str, float], args: Args
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Each row's loss terms, [B] each, and the scores of its rollouts. A term with no weight is not computed."""
+    terms, scores = {}, {}
+    if rollouts is not None and (weights["rl_loss"] or models.critic_head):
+        with torch.no_grad():
+            pooled = models.features(rows, rollouts, args.pooling)
+        scores = score_rollouts(pooled, rows, rollouts, models.head, args)
+        if models.critic_head:  # It learns from this batch only after it has scored it.
+            pooled = models.critic_backbone(rows, rollouts, args.pooling) if models.critic_backbone else pooled
+            fake, real = models.critic_head(torch.cat(pooled, dim=2))[..., 0].split([args.group_size, 1], dim=-1)
+            terms["critic_loss"] = row_mean(critic_loss(fake, real, args.critic_loss), rows.scored_anchors)
+
+    to_score = rollouts if weights["rl_loss"] or weights["kl"] else None
+    of_rows, of_rollouts = models.policy(rows, to_score, args.temperature, weights["ce"] > 0 or to_score is None)
+    if of_rows is not None:
+        terms["ce"] = row_mean(-of_rows, rows.scored[:, 1:])
+    if weights["rl_loss"]:
+        terms["rl_loss"] = policy_loss(of_rollouts, scores["advantage"], rows.scored_rollouts)
+    if models.reference:
+        with torch.no_grad():
+            _, reference = models.reference(rows, rollouts, args.temperature, False)
+        terms["kl"] = row_mean(
+            kl_estimate(of_rollouts, reference, args.kl_estimator), rows.real[:, rows.slots[:, None]]
+        )
+    return terms, scores
+
+
+def train_step(
+    models: Models, optimizer: torch.optim.Optimizer, data: Stream, step: int, args: Args, device: torch.device
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """One update from one global batch. Returns the metrics and a few rollouts to read."""
+    began, sums, shown = time.perf_counter(), Counter[str](), list[dict[str, Any]]()
+    rl_weight, ce_weight = loss_weights(step - 1, args)
+    weights = {"rl_loss": rl_weight, "ce": ce_weight, "kl": args.kl_weight * models.kl_scale.item(), "critic_loss": 1}
+    models.take_tokens_fed()
+    for rows in data.micro_batches(data.batch(step - 1), step, device):
+        needs_rollouts = rl_weight or models.reference or models.critic_head
+        rollouts = roll_out(models.policy, rows, args.temperature, args) if needs_rollouts else None
+        terms, scores = losses(models, rows, rollouts, weights, args)
+        share = torch.stack([weights[name] * term.sum() for name, term in terms.items()]).sum() / args.batch_size
+        (share * dist.get_world_size()).backward()  # FSDP averages over ranks, and the shares must add.
+        means = {name: row_mean(score, rows.scored_anchors) for name, score in scores.items() if name != "advantage"}
+        sums.update({name: values.sum().item() / args.batch_size for name, values in (terms | means).items()})
+        if rollouts is not None and scores and not shown:
+            shown = readable(rows, rollouts, scores, data.tokenizer)
+
+    sums["tokens"] = models.take_tokens_fed()
+    totals = sum_over_ranks(sums, device)
+    models.reshard()
+    metrics = {"loss": sum(weights[name] * totals.get(name, 0) for name in ("rl_loss", "ce", "kl"))}
+    metrics["grad_norm"] = clip_gradients(models.policy.parameters(), args.max_grad_norm)
+    pairs = [(models.head, models.critic_head), (models.features, models.critic_backbone)]
+    critic = [
+        (a, p)
+        for average, part in pairs
+        if average and part
+        for a, p in zip(average.parameters(), part.parameters(), strict=True)
+    ]
+    if critic:
+        clip_gradients([parameter for _, parameter in critic], args.max_grad_norm)
+    optimizer.step()
+    optimizer.zero_grad()
+    for average, parameter in critic:
+        average.lerp_(parameter.detach(), 1 - args.critic_ema)
+    if args.kl_target:
+        error = min(max(totals["kl"] / args.kl_target - 1, -0.2), 0.2)
+        models.kl_scale.mul_(1 + error * args.batch_size * args.group_size / args.kl_horizon)
+
+    computed = int(totals.pop("tokens"))
+    metrics |= {"lr": optimizer.param_groups[0]["lr"], **totals}
+    metrics |= {"rl_weight": rl_weight, "ce_weight": ce_weight, "kl_weight": weights["kl"]}
+    return {f"train/{name}": value for name, value in metrics.items()} | performance(began, computed, device), shown
+
+
+def sum_over_ranks(sums: Counter[str], device: torch.device) -> dict[str, float]:
+    totals = torch.tensor(list(sums.values()), dtype=torch.float64, device=device)
+    dist.all_reduce(totals)
+    return dict(zip(sums, totals.tolist(), strict=True))
+
+
+def readable(rows: Rows, rollouts: Tensor, scores: dict[str, Tensor], tokenizer: Any) -> list[dict[str, Any]]:
+    """The first row's middle anchor, with one record for each of its samples."""
+    row, k = rows.tokens[0].tolist(), len(rows.anchors) // 2
+    anchor, length = int(rows.anchors[k]), rollouts.size(-1)
+    texts = {"prefix": tokenizer.decode(row[:anchor][-48:]), "target": tokenizer.decode(row[anchor : anchor + length])}
+    return [
+        texts | {"rollout": tokenizer.decode(tokens)} | {name: score[0, k, j].item() for name, score in scores.items()}
+        for j, tokens in enumerate(rollouts[0, k].tolist())
+    ]
+
+
+@torch.no_grad()
+def evaluate(
+    models: Models, data: Stream, args: Args, device: torch.device
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Plain cross-entropy per token, and the unwhitened objective per row. Every evaluation uses the same seeds."""
+    sums, shown = Counter[str](), list[dict[str, Any]]()
+    temperature = args.temperature if args.eval_temperature is None else args.eval_temperature
+    for rows in data.micro_batches(list(range(data.rows)), 0, device):
+        logprobs, _ = models.policy(rows, None, 1, True, document_masking=False)
+        rollouts = roll_out(models.policy, rows, temperature, args)
+        samples, target = matched_features(models.features(rows, rollouts, args.pooling), rows, rollouts, args)
+        alignment, diversity = alignment_and_diversity(samples, target)
+        scores = {"alignment": alignment, "diversity": diversity, "feature_loss": feature_loss(samples, target)}
+        values = {name: row_mean(score, rows.scored_anchors).double() for name, score in scores.items()}
+        values |= {"squares": values["feature_loss"].square(), "rows": rows.scored_anchors.flatten(1).any(1)}
+        values |= {"ce": -logprobs * rows.real[:, 1:], "tokens": rows.real[:, 1:]}
+        sums.update({name: value.sum().item() for name, value in values.items()})
+        shown = shown or [record | {"split": "eval"} for record in readable(rows, rollouts, scores, data.tokenizer)]
+    models.reshard()
+    totals = sum_over_ranks(sums, device)
+    if not (count := totals["rows"]):
+        raise UserError(f"no anchor of {args.eval_data} is scored: see --answer-masking and --drop-crossing-anchors")
+    means = {name: totals[name] / count for name in scores}
+    variance = max(totals["squares"] / count - means["feature_loss"] ** 2, 0)
+    means |= {"feature_loss_error": math.sqrt(variance / max(count - 1, 1)), "ce": totals["ce"] / totals["tokens"]}
+    return {f"eval/{name}": value for name, value in means.items()}, shown
+
+
+# ---- Code benchmarks ----
+
+# Passing takes a word that only arrives after the last test, so neither printing nor exiting early will do.
+TEST_RUNNER = """
+import json, os, sys
+program, tests, word = json.load(sys.stdin)
+scope = {"__name__": "program"}
+sys.modules["program"] = type(sys)("program")
+for source in (program, *tests):
+    exec(source, scope)
+os.write(2, word.encode())
+os._exit(0)
+"""
+
+
+class Problem(NamedTuple):
+    prompt: str
+    opening: str | None  # If the prompt ends inside the program: the code so far.
+    tests: list[str]
+    prompt_ids: list[int]
+
+
+def read_problem(raw: Any, tokenizer: PreTrainedTokenizerBase, input_key: str) -> Problem:
+    record, opening = fields_of(raw, "a problem"), None
+    if "entry_point" in record:  # HumanEval
+        prompt = opening = text_in(record, "prompt")
+        tests = [text_in(record, "test"), f"check({text_in(record, 'entry_point')})"]
+    elif not (tests := parsed(record.get("unit_tests") or record.get("test_list") or [], list, "the tests")):
+        raise UserError(f"no `unit_tests`, `test_list` or `entry_point` among {list(record)}")
+    elif "test_list" in record and input_key not in record:  # MBPP. Only a test tells the function's name.
+        prompt, opening = f'"""\n{text_in(record, "text" if "text" in record else "prompt")}\n{tests[0]}\n"""\n', ""
+        tests = [*record.get("test_imports", []), record.get("test_setup_code", ""), *tests]
+    else:
+        prompt = text_in(record, input_key)
+        if "```python" in record.get("prefix", ""):  # The start of the reply, up to and into the program.
+            prompt, opening = f"{prompt}\n{record['prefix']}", record["prefix"].rpartition("```python")[2]
+    if not all(isinstance(test, str) for test in tests):
+        raise UserError("each test must be Python source")
+    return Problem(prompt, opening, tests, tokenizer(prompt, add_special_tokens=False)["input_ids"])
+
+
+def extract_program(completion: str, opening: str | None) -> str:
+    """The first code in a completion, without a cut-off end or the demonstrations that follow its definitions."""
+    before, *fenced = re.split(r"^[ \t]*```.*\n?|```(?:python)?[ \t]*$", completion, flags=re.MULTILINE)
+    source = (opening or "") + (before if not fenced or (opening is not None and before.strip()) else fenced[0])
+    while source:
+        try:
+            body = ast.parse(source).body  # Parsed, never run.
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            source = source[: max(match.start() for match in re.finditer(r"\A|^(?=\S)", source, re.MULTILINE))]
+            continue
+        last = max(
+            (i for i, node in enumerate(body) if isinstance(node, ast.FunctionDef | ast.ClassDef)), default=len(body)
+        )
+        defined = {"input", *(getattr(node, "name", "") for node in body)}
+        demos = (node for node in body[last + 1 :] if is_demonstration(node, defined))
+        return "\n".join(source.split("\n")[: next((node.lineno - 1 for node in demos), None)])
+    return ""
+
+
+def is_demonstration(statement: ast.stmt, defined: set[str]) -> bool:
+    """Anything but an import, or an assignment that calls none of the `defined` names."""
+    calls = {getattr(node.func, "id", None) for node in ast.walk(statement) if isinstance(node, ast.Call)}
+    return not isinstance(statement, ast.Import | ast.ImportFrom | ast.Assign | ast.AnnAssign) or bool(calls & defined)
+
+
+def passes(program: str, tests: list[str], seconds: float) -> bool:
+    word = secrets.token_hex()
+    job = json.dumps([program, tests, word]).encode()
+    outcome = sandbox.run([sandbox.PYTHON, "-c", TEST_RUNNER], job, sandbox.Limits(seconds))
+    return outcome.exit_code == 0 and outcome.stderr.endswith(word.encode())
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold one that passes. It is unbiased."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+class Benchmarks:
+    """pass@k of the current policy. Each rank writes and runs the programs for its share of the problems."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, context: int, args: Args) -> None:
+        self.tokenizer, self.args, self.problems = tokenizer, args, list[tuple[str, Problem]]()
+        self.llm: Any = None
+        for name, source in args.benchmarks.items():
+            limit = args.unit_test_problems if name == "unit_tests" else None
+            records = list(itertools.islice(read_rows(source, held_out=True, prefer="test"), limit))
+            if not records:
+                raise UserError(f"{source} holds no problems")
+            for where, record in records:
+                try:
+                    self.problems.append((name, problem := read_problem(record, tokenizer, args.input_key)))
+                    if not 0 < len(problem.prompt_ids) <= context - args.benchmark_max_tokens:
+                        raise UserError(f"the prompt is empty, or with its program passes the context of {context}")
+                except UserError as error:
+                    raise UserError(f"{where}: {error}") from error
+            say(f"{source}: {len(records)} problems")
+        self.length = max(len(problem.prompt_ids) for _, problem in self.problems) + args.benchmark_max_tokens
+        self.uses_vllm = args.engine != "transformers" and importlib.util.find_spec("vllm") is not None
+        if args.engine == "vllm" and not self.uses_vllm:
+            raise UserError("--engine vllm, but vLLM is not installed: pip install '.[vllm]'")
+        ranks.on_every_rank(sandbox.check)
+
+    def start_vllm(self, folder: Path, device: torch.device) -> None:
+        """One engine in each rank's own process, beside its shards. It sleeps, holding no GPU memory, until needed."""
+        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
+        defaults = {"RANK": "0", "LOCAL_RANK": "0", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": "127.0.0.1"}
+        if device.type == "cpu":
+            defaults |= {"TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        os.environ.update(defaults | dict(os.environ))
+        self.llm = importlib.import_module("vllm").LLM(
+            str(folder),
+            dtype=compute_dtype(self.args, device),
+            max_model_len=self.length,
+            kv_cache_memory_bytes=int(self.args.engine_memory_gib * 2**30),
+            gpu_memory_utilization=0.05,  # Only a start-up check of the free memory, since the cache has its own size.
+            distributed_executor_backend="external_launcher",
+            enable_sleep_mode=device.type == "cuda",
+            enforce_eager=device.type == "cpu",
+            generation_config="vllm",  # Not the model's own sampling defaults.
+            seed=self.args.seed,
+        )
+        self.llm.sleep(level=2)
+
+    def wake_vllm(self, lm: Any, device: torch.device) -> None:
+        """Load the current weights, one gathered tensor at a time. state_dict, since it lists a tied head too."""
+        torch.cuda.empty_cache()
+        self.llm.wake_up(tags=["weights"])
+        dtype = compute_dtype(self.args, device)
+        weights = ((name, pretrained.whole(weight, dtype)) for name, weight in lm.state_dict().items())
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        self.llm.wake_up()
+        self.llm.reset_prefix_cache()
+
+    def write_with_vllm(self, lm: Any, mine: list[int], device: torch.device) -> list[list[int]]:
+        self.wake_vllm(lm, device)
+        args, count = self.args, self.args.benchmark_samples
+        options: dict[str, Any] = {
+            "temperature": args.benchmark_temperature,
+            "top_p": args.benchmark_top_p,
+            "detokenize": False,
+        }
+        options |= {"max_tokens": args.benchmark_max_tokens, "stop_token_ids": self.stop_ids(lm)}
+        sampling = importlib.import_module("vllm").SamplingParams
+        prompts = [{"prompt_token_ids": self.problems[index][1].prompt_ids} for index in mine for _ in range(count)]
+        seeded = [sampling(**options, seed=args.seed + index * count + j) for index in mine for j in range(count)]
+        outputs = self.llm.generate(prompts, seeded, use_tqdm=False)
+        self.llm.sleep(level=2)
+        return [list(output.outputs[0].token_ids) for output in outputs]
+
+    def write_with_transformers(self, lm: Any, mine: list[int], device: torch.device) -> list[list[int]]:
+        """On a whole copy of the model, since ranks finish at different times and cannot gather shards together."""
+        from transformers import AutoModelForCausalLM, GenerationConfig
+
+        args, dtype = self.args, compute_dtype(self.args, device)
+        with device:
+            copy = AutoModelForCausalLM.from_config(deepcopy(lm.config), dtype=dtype, attn_implementation="sdpa").eval()
+        for name, weight in copy.named_parameters():
+            weight.copy_(pretrained.whole(lm.get_parameter(name), dtype))
+        sampling = {
+            "do_sample": True,
+            "temperature": args.benchmark_temperature,
+            "top_p": args.benchmark_top_p,
+            "top_k": 0,
+        }
+        copy.generation_config = GenerationConfig(
+            max_new_tokens=args.benchmark_max_tokens,
+            eos_token_id=self.stop_ids(lm),
+            pad_token_id=self.tokenizer.eos_token_id,
+            **sampling if args.benchmark_temperature else {},
+        )
+        completions = []
+        for index in mine:
+            torch.manual_seed(args.seed + index)
+            prompts = torch.tensor([self.problems[index][1].prompt_ids] * args.benchmark_samples, device=device)
+            completions += copy.generate(prompts, attention_mask=torch.ones_like(prompts))[
+                :, prompts.size(1) :
+            ].tolist()
+        return completions
+
+    def stop_ids(self, lm: Any) -> list[int]:
+        return sorted({self.tokenizer.eos_token_id, *np.ravel(lm.generation_config.eos_token_id or []).tolist()})
+
+    @torch.no_grad()
+    def run(self, lm: Any, device: torch.device) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        mine, count = (
+            list(range(dist.get_rank(), len(self.problems), dist.get_world_size())),
+            self.args.benchmark_samples,
+        )
+        completions = (self.write_with_vllm if self.llm else self.write_with_transformers)(lm, mine, device)
+        stops = self.stop_ids(lm)
+
+        def grade(index: int, tokens: list[int]) -> dict[str, Any]:
+            name, problem = self.problems[index]
+            # Decoded after the prompt: on its own, a SentencePiece completion would lose its first space.
+            ids = [*problem.prompt_ids, *itertools.takewhile(lambda token: token not in stops, tokens)]
+            completion = str(self.tokenizer.decode(ids))[len(self.tokenizer.decode(problem.prompt_ids)) :]
+            passed = passes(extract_program(completion, problem.opening), problem.tests, self.args.benchmark_seconds)
+            return {
+                "benchmark": name,
+                "problem": index,
+                "prompt": problem.prompt,
+                "completion": completion,
+                "passed": passed,
+            }
+
+        # No more programs at once than cores, or they would use up each other's time.
+        with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // len(ranks.node_ranks()))) as pool:
+            graded = ranks.on_every_rank(lambda: list(pool.map(grade, np.repeat(mine, count).tolist(), completions)))
+        records = sorted(itertools.chain(*graded), key=lambda record: record["problem"])
+        passed = Counter(record["problem"] for record in records if record["passed"])
+        metrics = {}
+        for name, k in itertools.product(self.args.benchmarks, sorted({1, count})):
+            rates = [
+                pass_at_k(count, passed[i], k) for i, (its_name, _) in enumerate(self.problems) if its_name == name
+            ]
+            metrics[f"eval/{name}_pass@{k}"] = sum(rates) / len(rates)
+        return metrics, records
+
+
+def show(data: Stream, args: Args) -> None:
+    """Print the start of the first row, and its first anchors' true continuations."""
+    tokens = data.row(0)[0].tolist()
+    anchors = range(args.first_anchor, args.row_length - args.rollout_length + 1, args.stride)
+    say(f"--- the first row, which has {len(anchors)} anchors ---")
+    say(str(data.tokenizer.decode(tokens if args.dry_run else tokens[:128])))
+    for anchor in anchors[:3]:
+        target = data.tokenizer.decode(tokens[anchor : anchor + args.rollout_length])
+        say(f"--- after {anchor} tokens, match: {target!r}")
+
+
+def main(args: Args) -> None:
+    device = init_distributed(args.collective_timeout)
+    store = None if args.dry_run else RunStore(args)
+
+    # Whatever is wrong with the data or the sandbox is found before the weights are even downloaded.
+    folder, feature_folder = (
+        storage.fetch_model(m, weights=False) for m in (args.model, args.feature_model or args.model)
+    )
+    tokenizer, context = pretrained.load_tokenizer(folder), load_config(folder).max_position_embeddings
+    if args.feature_model and pretrained.load_tokenizer(feature_folder).get_vocab() != tokenizer.get_vocab():
+        raise UserError(f"--feature-model {args.feature_model} must have the same tokenizer as --model")
+    if args.row_length > min(context, load_config(feature_folder).max_position_embeddings):
+        raise UserError(f"--row-length {args.row_length} is more than the context of --model or --feature-model")
+    held_out = Stream(tokenizer, args, held_out=True) if args.eval_data else None
+    data = None if args.eval_only else Stream(tokenizer, args, held_out=False)
+    benchmarks = Benchmarks(tokenizer, context, args) if args.benchmarks else None
+    steps_per_epoch, left_out = divmod(data.rows, args.batch_size) if data else (1, 0)
+    if steps_per_epoch == 0:
+        raise UserError(f"{args.data} fills {left_out} rows, fewer than --batch-size {args.batch_size}")
+    total = args.max_steps or args.epochs * steps_per_epoch if data else 0
+    if example := data or held_out:
+        show(example, args)
+    say(f"{total} steps, {steps_per_epoch} to an epoch, which leaves out {left_out} rows")
+    if store is None:
+        return
+
+    folder, feature_folder = (storage.fetch_model(m) for m in (args.model, args.feature_model or args.model))
+    models = Models(folder, feature_folder, args, device)
+    if benchmarks and benchmarks.uses_vllm:
+        ranks.on_every_rank(lambda: benchmarks.start_vllm(folder, device))
+    optimizer = make_optimizer(models.policy, args)
+    peaks = [args.lr] * len(optimizer.param_groups)
+    for part, peak in ((models.critic_head, args.critic_head_lr), (models.critic_backbone, args.critic_backbone_lr)):
+        if part:
+            optimizer.add_param_group({"params": list(part.parameters()), "weight_decay": 0.0})
+            peaks.append(peak)
+
+    state = models.changing()
+    identity: dict[str, Any] = {"model": pretrained.fingerprint(folder)}
+    identity |= {"feature_model": pretrained.fingerprint(feature_folder)}
+    identity |= {"data": data.table.fingerprint, "rows": data.rows} if data else {}
+    identity |= {name: getattr(args, name) for name in ("row_length", "batch_size", "seed")}
+    identity |= {"trained parts": [name for name, _ in state.named_children()]}
+    resumed = store.resume(state, optimizer, identity, total) if args.resume else None
+    logger = Logger(args, total, resumed)
+    evaluations = due_steps(args.eval_every, args.eval_at_start, steps_per_epoch, total)
+    benchmark_steps = due_steps(args.benchmark_every, args.eval_at_start, steps_per_epoch, total)
+    saves = due_steps(args.save_every, args.save_at_start, steps_per_epoch, total) if data else set()
+
+    for step in range(0 if resumed is None else resumed + 1, total + 1):
+        reports = []  # (metrics, samples)
+        if data and step > 0:  # Step 0 trains nothing: it is the model as it came.
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = learning_rate(step - 1, total, peak, args.warmup_ratio, args.lr_schedule)
+            reports.append(train_step(models, optimizer, data, step, args, device))
+        if held_out and step in evaluations:
+            reports.append(evaluate(models, held_out, args, device))
+        if benchmarks and step in benchmark_steps:
+            reports.append(benchmarks.run(models.policy.lm, device))
+        if reports:
+            logger.samples(step, [sample for _, samples in reports for sample in samples])
+            logger.log(step, {name: value for metrics, _ in reports for name, value in metrics.items()})
+        if step in saves and args.export_every_save:
+            store.export(models.policy.lm, tokenizer, compute_dtype(args, device), f"exports/step-{step}")
+        if step in saves and args.save_optimizer:
+            store.save(step, state, optimizer, identity)
+
+    if args.export and data:
+        store.export(models.policy.lm, tokenizer, compute_dtype(args, device))
+    logger.close()
+    store.close()
+    if benchmarks and benchmarks.llm:  # Last, since it takes the process group with it.
+        benchmarks.llm.llm_engine.engine_core.shutdown()
+
+
+if __name__ == "__main__":
+    launch(main, Args)

@@ -1,0 +1,62 @@
+"""What holds for every script."""
+
+import ast
+import dataclasses
+import importlib
+import sys
+
+import pytest
+from helpers import ROOT, finish
+
+SCRIPTS = sorted(path.stem for path in ROOT.glob("*.py"))
+# Repeated on purpose, so that each script reads alone.
+REPEATED = """MODEL_TYPES learning_rate shuffled compiled logits_of chunked_logprobs with_our_attention init_distributed
+    load_config load_sharded shard device_mesh compute_dtype make_optimizer clip_gradients"""
+SHARED_FLAGS = """config model data eval_data output_dir s3_output seed lr batch_size max_steps save_every eval_every
+    eval_only resume dry_run wandb_project"""
+
+
+def definitions(script):
+    source = (ROOT / f"{script}.py").read_text()
+    named = (
+        (ast.unparse(n.targets[0]) if isinstance(n, ast.Assign) else getattr(n, "name", ""), n)
+        for n in ast.parse(source).body
+    )
+    return {name: ast.get_source_segment(source, node) for name, node in named}
+
+
+def test_repeated_helpers_are_identical():
+    first, *others = ({name: found[name] for name in REPEATED.split()} for found in map(definitions, SCRIPTS))
+    assert others
+    assert all(other == first for other in others)
+
+
+def test_nothing_imports_a_script():
+    for path in [*ROOT.glob("*.py"), *ROOT.glob("common/*.py")]:
+        imports = [
+            node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
+        ]
+        assert not {getattr(node, "module", None) or node.names[0].name for node in imports} & set(SCRIPTS), path
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_shared_flags(script):
+    assert set(SHARED_FLAGS.split()) <= {
+        field.name for field in dataclasses.fields(importlib.import_module(script).Args)
+    }
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_help_does_not_wait_for_heavy_imports(script):
+    heavy = {
+        "transformers",
+        "datasets",
+        "wandb",
+        "s3fs",
+        "vllm",
+        "torch.distributed.fsdp",
+        "torch.distributed.checkpoint",
+    }
+    code, output = finish([sys.executable, "-X", "importtime", ROOT / f"{script}.py", "--help"])
+    assert (code, "--micro-batch-size" in output) == (0, True)
+    assert not {line.rpartition("|")[2].strip() for line in output.splitlines()} & heavy
