@@ -22,6 +22,7 @@ Shapes: B rows, L row length, K anchors, n samples, G rollout length, D feature 
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import importlib.util
 import itertools
@@ -29,7 +30,6 @@ import json
 import math
 import os
 import re
-import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -52,7 +52,7 @@ from common import UserError, pretrained, ranks, sandbox, storage
 from common.checkpoint import RunStore
 from common.config import due_steps, is_interval, launch, require
 from common.data import Table, check_text, fields_of, parsed, read_rows
-from common.logging import Logger, performance, say
+from common.logging import Logger, performance, say, warn
 
 if TYPE_CHECKING:  # Slow imports wait until they are needed, so that --help is quick.
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -99,7 +99,7 @@ class Args:
     document_masking: bool = False
     """Tokens attend only within their own example."""
     answer_masking: bool = False
-    """Features and losses use only answer tokens."""
+    """Features and losses, except the KL term, use only answer tokens."""
     drop_crossing_anchors: bool = False
     """Leave out anchors whose rollout would begin an example or run into the next."""
 
@@ -211,6 +211,8 @@ class Args:
     """A data set with a `unit_tests` column beside --input-key."""
     unit_test_problems: int = 128
     """Problems of --unit-tests to use. The other two benchmarks are always whole."""
+    benchmark_split: str | None = None
+    """Split of the benchmarks, where they have several. Default: test."""
     benchmark_every: float | Literal["epoch"] = 50
     """As --eval-every."""
     benchmark_samples: int = 4
@@ -223,10 +225,12 @@ class Args:
     """Most tokens in a program."""
     benchmark_seconds: float = 3
     """Time for a program and all its tests."""
+    sandbox_workers: int | None = None
+    """Programs that each rank runs at once. Default: its share of the cores, up to 8."""
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     """What writes the programs; auto is vLLM if it is installed."""
     engine_memory_gib: float = 8
-    """Size of that engine's KV cache on each rank. It is freed between benchmarks."""
+    """Size of vLLM's KV cache on each rank. It is freed between benchmarks."""
 
     output_dir: str = "runs/rloo-ebm"
     """Folder for metrics, checkpoints and the final model."""
@@ -259,7 +263,9 @@ class Args:
         sizes = "row_length max_rows first_anchor stride rollout_length batch_size epochs max_steps micro_batch_size"
         sizes += " shard_size log_every eval_rows rl_horizon ce_horizon kl_horizon unit_test_problems benchmark_samples"
         scales = "temperature kl_target rff_bandwidth adam_epsilon max_grad_norm collective_timeout benchmark_seconds"
-        require(self, f"{sizes} {scales} benchmark_max_tokens engine_memory_gib", lambda x: x > 0, "above 0")
+        require(
+            self, f"{sizes} {scales} benchmark_max_tokens sandbox_workers engine_memory_gib", lambda x: x > 0, "above 0"
+        )
         weights = "alignment_weight diversity_weight rl_weight ce_weight kl_weight critic_reward_weight weight_decay"
         rest = "lr critic_head_lr critic_backbone_lr rl_start seed keep_checkpoints eval_temperature"
         require(self, f"{weights} {rest} benchmark_temperature", lambda x: 0 <= x < math.inf, "0 or more")
@@ -270,6 +276,9 @@ class Args:
         require(self, "rff_features", lambda x: x >= 0 and x % 2 == 0, "even: a cosine and a sine per frequency")
         require(self, "critic_reward_weight", lambda x: not x or self.trains_critic, "0 while both critic rates are 0")
         require(self, "kl_target", lambda x: self.kl_weight > 0, "unset while --kl-weight is 0")
+        require(self, "ce_weight", lambda x: x + self.rl_weight > 0 or self.eval_only, "above 0 while --rl-weight is 0")
+        enough = self.batch_size * self.group_size
+        require(self, "kl_horizon", lambda x: not self.kl_target or x >= enough, "at least one step's rows x samples")
         intervals = "eval_every save_every benchmark_every"
         require(self, intervals, is_interval, "a whole number of steps, a share below 1, or epoch")
         require(self, "s3_output", storage.is_s3, "an s3:// prefix")
@@ -396,21 +405,6 @@ def loss_weights(done: int, args: Args) -> tuple[float, float]:
     return args.rl_weight * min(max(rising, 0), 1), args.ce_weight * max(falling, 0)
 
 
-def attention_rule(layout: Layout, fed: Tensor, window: int | None) -> Callable:
-    """A token sees the row before its `fork`, and everything from its `start` to itself, within its document.
-
-    On the row both are 0. On a rollout they are its anchor and its first token. Query q is token `fed[q]`.
-    """
-    fork, start, documents, positions = layout.fork, layout.start, layout.documents, layout.positions
-
-    def sees(b: Tensor, head: Any, q: Tensor, k: Tensor) -> Tensor:
-        q = fed[q]
-        visible = ((k < fork[q]) | ((start[q] <= k) & (k <= q))) & (documents[b, q] == documents[b, k])
-        return visible if window is None else visible & (positions[b, q] - positions[b, k] < window)
-
-    return sees
-
-
 def learning_rate(done: int, total: int, peak: float, warmup_ratio: float, schedule: str) -> float:
     """The rate for the update that follows `done` others."""
     warmup = math.ceil(warmup_ratio * total)
@@ -526,10 +520,16 @@ HEAD_CHUNK = 1024  # Positions per slice of logits.
 
 
 class Layout:
-    """Each row once, then `steps` tokens of every rollout, in the order [K, n, steps]: T = L + K n steps."""
+    """Each row once, then `steps` tokens of every rollout, in the order [K, n, steps]: T = L + K n steps.
 
-    def __init__(self, rows: Rows, steps: int, document_masking: bool = True) -> None:
-        documents = rows.documents if document_masking else torch.zeros_like(rows.documents)
+    tokens      a b c d   p q   r s       (one anchor, at 2, with two rollouts)
+    fork        0 0 0 0   2 2   2 2
+    start       0 0 0 0   4 4   6 6
+    positions   0 1 2 3   2 3   2 3
+    """
+
+    def __init__(self, rows: Rows, steps: int, plain: bool = False) -> None:
+        documents = torch.zeros_like(rows.documents) if plain else rows.documents  # Plain overrides document masking.
         index = torch.arange(documents.size(1), device=documents.device)
         begins = F.pad(documents[:, 1:] != documents[:, :-1], (1, 0))
         positions = index - (index * begins).cummax(1).values  # They restart with each document.
@@ -543,6 +543,21 @@ class Layout:
         self.positions = torch.cat([positions, positions[:, anchor] + step], dim=1)  # [B, T]
         self.cache: dict[nn.Module, Tensor] = {}  # While sampling: each layer's keys and values, [2, B, heads, T, size]
         self.block_masks: dict[tuple[range, int | None], BlockMask] = {}  # The layers share them.
+
+
+def attention_rule(layout: Layout, fed: Tensor, window: int | None) -> Callable:
+    """A token sees the row before its `fork`, and everything from its `start` to itself, within its document.
+
+    Query q is token `fed[q]` of the layout: sampling feeds only some of them at a time.
+    """
+    fork, start, documents, positions = layout.fork, layout.start, layout.documents, layout.positions
+
+    def sees(b: Tensor, head: Any, q: Tensor, k: Tensor) -> Tensor:
+        q = fed[q]
+        visible = ((k < fork[q]) | ((start[q] <= k) & (k <= q))) & (documents[b, q] == documents[b, k])
+        return visible if window is None else visible & (positions[b, q] - positions[b, k] < window)
+
+    return sees
 
 
 def attention(
@@ -563,9 +578,8 @@ def attention(
         layout.cache[module][:, :, :, fed.start : fed.stop : fed.step] = torch.stack([key, value])
         key, value = layout.cache[module]
     attend = attend_in_blocks if query.is_cuda else attend_in_slices
-    return attend(query, key, value, layout, fed, options.get("sliding_window"), options["scaling"]).transpose(
-        1, 2
-    ), None
+    output = attend(query, key, value, layout, fed, options.get("sliding_window"), options["scaling"])
+    return output.transpose(1, 2), None
 
 
 def attend_in_slices(
@@ -579,9 +593,8 @@ def attend_in_slices(
         return F.scaled_dot_product_attention(queries, key[:, :, k], value[:, :, k], mask, scale=scale, enable_gqa=True)
 
     size = max(1, QUERY_CHUNK // fed.step)
-    chunks = zip(
-        query.split(size, dim=2), (fed[first : first + size] for first in range(0, len(fed), size)), strict=True
-    )
+    parts = (fed[first : first + size] for first in range(0, len(fed), size))
+    chunks = zip(query.split(size, dim=2), parts, strict=True)
     # Recomputed for the backward pass: otherwise every chunk would keep a copy of the row's keys.
     return torch.cat([checkpoint(masked, *chunk, use_reentrant=False) for chunk in chunks], dim=2)
 
@@ -592,11 +605,12 @@ def attend_in_blocks(
     """FlexAttention. A run has only a few shapes, and all sampling steps after the first have the same one."""
     if (fed, window) not in layout.block_masks:
         sees = attention_rule(layout, torch.arange(fed.start, fed.stop, fed.step, device=key.device), window)
-        layout.block_masks[fed, window] = compiled(create_block_mask)(
-            sees, len(key), None, len(fed), key.size(2), key.device
-        )
+        shape = len(key), None, len(fed), key.size(2)
+        layout.block_masks[fed, window] = compiled(create_block_mask)(sees, *shape, key.device)
+    # Under 128 queries torch would choose its decoding kernel, which cannot be built for many of them under GQA.
+    options = {"scale": scale, "enable_gqa": True, "kernel_options": {"FORCE_USE_FLEX_ATTENTION": True}}
     tensors = (tensor.contiguous() for tensor in (query, key, value))
-    return compiled(flex_attention)(*tensors, block_mask=layout.block_masks[fed, window], scale=scale, enable_gqa=True)
+    return compiled(flex_attention)(*tensors, block_mask=layout.block_masks[fed, window], **options)
 
 
 @functools.cache
@@ -646,13 +660,13 @@ class Network(nn.Module):
 
 class Policy(Network):
     def forward(
-        self, rows: Rows, rollouts: Tensor | None, temperature: float, score_rows: bool, document_masking: bool = True
+        self, rows: Rows, rollouts: Tensor | None, temperature: float, score_rows: bool, plain: bool = False
     ) -> tuple[Any, Any]:
         """Log-probs of the rows [B, L - 1] and of the rollouts [B, K, n, G], each None unless asked for."""
         length, of_rows, of_rollouts = rows.tokens.size(1), None, None
         # A rollout's last token predicts nothing that is scored, so it is not fed.
         tokens = rows.tokens if rollouts is None else torch.cat([rows.tokens, rollouts[..., :-1].flatten(1)], dim=1)
-        hidden = self.decode(tokens, Layout(rows, 0 if rollouts is None else rollouts.size(-1) - 1, document_masking))
+        hidden = self.decode(tokens, Layout(rows, 0 if rollouts is None else rollouts.size(-1) - 1, plain))
 
         def score(outputs: Tensor, targets: Tensor, temperature: float) -> Tensor:  # [B, N, width], [B, N, any]
             return chunked_logprobs(self.lm, outputs.flatten(0, 1), targets.flatten(0, 1), temperature)
@@ -672,7 +686,7 @@ class Policy(Network):
         hidden = self.decode(rows.tokens, layout, range(length))[:, rows.anchors - 1]
         hidden = hidden.repeat_interleave(rows.group_size, dim=1)  # [B, K n, width]
         for step in range(steps):
-            if drawn:
+            if drawn:  # The last tokens drawn are one from each rollout, so they lie a rollout's length apart.
                 hidden = self.decode(drawn[-1], layout, range(length + step - 1, len(layout.fork), steps - 1))
             chunks = (
                 (g, chunk) for g, row in zip(rows.generators, hidden, strict=True) for chunk in row.split(HEAD_CHUNK)
@@ -929,7 +943,8 @@ def losses(
             terms["critic_loss"] = row_mean(critic_loss(fake, real, args.critic_loss), rows.scored_anchors)
 
     to_score = rollouts if weights["rl_loss"] or weights["kl"] else None
-    of_rows, of_rollouts = models.policy(rows, to_score, args.temperature, weights["ce"] > 0 or to_score is None)
+    score_rows = weights["ce"] > 0 or to_score is None  # Even a step with no weighted term needs a backward pass.
+    of_rows, of_rollouts = models.policy(rows, to_score, args.temperature, score_rows)
     if of_rows is not None:
         terms["ce"] = row_mean(-of_rows, rows.scored[:, 1:])
     if weights["rl_loss"]:
@@ -1015,7 +1030,7 @@ def evaluate(
     sums, shown = Counter[str](), list[dict[str, Any]]()
     temperature = args.temperature if args.eval_temperature is None else args.eval_temperature
     for rows in data.micro_batches(list(range(data.rows)), 0, device):
-        logprobs, _ = models.policy(rows, None, 1, True, document_masking=False)
+        logprobs, _ = models.policy(rows, None, 1, True, plain=True)
         rollouts = roll_out(models.policy, rows, temperature, args)
         samples, target = matched_features(models.features(rows, rollouts, args.pooling), rows, rollouts, args)
         alignment, diversity = alignment_and_diversity(samples, target)
@@ -1037,75 +1052,59 @@ def evaluate(
 
 # ---- Code benchmarks ----
 
-# Passing takes a word that only arrives after the last test, so neither printing nor exiting early will do.
-TEST_RUNNER = """
-import json, os, sys
-program, tests, word = json.load(sys.stdin)
-scope = {"__name__": "program"}
-sys.modules["program"] = type(sys)("program")
-for source in (program, *tests):
-    exec(source, scope)
-os.write(2, word.encode())
-os._exit(0)
-"""
-
 
 class Problem(NamedTuple):
     prompt: str
-    opening: str | None  # If the prompt ends inside the program: the code so far.
+    opening: str  # If the prompt ends inside the program: the code so far.
     tests: list[str]
     prompt_ids: list[int]
 
 
 def read_problem(raw: Any, tokenizer: PreTrainedTokenizerBase, input_key: str) -> Problem:
-    record, opening = fields_of(raw, "a problem"), None
+    record, opening = fields_of(raw, "a problem"), ""
+    tests = parsed(record.get("unit_tests") or record.get("test_list") or [], list, "the tests")
     if "entry_point" in record:  # HumanEval
         prompt = opening = text_in(record, "prompt")
         tests = [text_in(record, "test"), f"check({text_in(record, 'entry_point')})"]
-    elif not (tests := parsed(record.get("unit_tests") or record.get("test_list") or [], list, "the tests")):
-        raise UserError(f"no `unit_tests`, `test_list` or `entry_point` among {list(record)}")
-    elif "test_list" in record and input_key not in record:  # MBPP. Only a test tells the function's name.
-        prompt, opening = f'"""\n{text_in(record, "text" if "text" in record else "prompt")}\n{tests[0]}\n"""\n', ""
-        tests = [*record.get("test_imports", []), record.get("test_setup_code", ""), *tests]
+    elif not tests or not all(isinstance(test, str) for test in tests):
+        raise UserError(f"no `unit_tests` or `test_list` of Python source, nor `entry_point`, among {list(record)}")
+    elif "test_list" in record and "question" not in record and record.keys() & {"text", "prompt"}:  # MBPP
+        task = text_in(record, "text" if "text" in record else "prompt")
+        prompt = f'"""\n{task}\n{tests[0]}\n"""\n'  # Only a test tells the function's name.
     else:
-        prompt = text_in(record, input_key)
-        if "```python" in record.get("prefix", ""):  # The start of the reply, up to and into the program.
-            prompt, opening = f"{prompt}\n{record['prefix']}", record["prefix"].rpartition("```python")[2]
-    if not all(isinstance(test, str) for test in tests):
-        raise UserError("each test must be Python source")
+        prompt = text_in(record, input_key if input_key in record else "question")
+        if "```python" in (prefix := record.get("prefix", "")):  # The reply, begun for the model.
+            prefix = re.sub(r"\n\n\Z", "\n", prefix)  # After a blank line, a model takes the function to be over.
+            prompt, opening = f"{prompt}\n{prefix}", prefix.rpartition("```python")[2]
+    tests = [*record.get("test_imports", []), record.get("test_setup_code", ""), *tests]
     return Problem(prompt, opening, tests, tokenizer(prompt, add_special_tokens=False)["input_ids"])
 
 
-def extract_program(completion: str, opening: str | None) -> str:
-    """The first code in a completion, without a cut-off end or the demonstrations that follow its definitions."""
-    before, *fenced = re.split(r"^[ \t]*```.*\n?|```(?:python)?[ \t]*$", completion, flags=re.MULTILINE)
-    source = (opening or "") + (before if not fenced or (opening is not None and before.strip()) else fenced[0])
-    while source:
-        try:
-            body = ast.parse(source).body  # Parsed, never run.
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            source = source[: max(match.start() for match in re.finditer(r"\A|^(?=\S)", source, re.MULTILINE))]
-            continue
-        last = max(
-            (i for i, node in enumerate(body) if isinstance(node, ast.FunctionDef | ast.ClassDef)), default=len(body)
-        )
-        defined = {"input", *(getattr(node, "name", "") for node in body)}
-        demos = (node for node in body[last + 1 :] if is_demonstration(node, defined))
-        return "\n".join(source.split("\n")[: next((node.lineno - 1 for node in demos), None)])
-    return ""
+def extract_program(completion: str, opening: str) -> str:
+    """The first stretch of a completion, fenced or not, that defines something; failing that, the first that parses."""
+    candidates = []
+    for text in re.split(r"^[ \t]*```.*\n?|```(?:python)?[ \t]*$", completion, flags=re.MULTILINE):
+        code = re.search(r"^(def|class|import|from|@)\b", text, re.MULTILINE)  # Where it starts after any prose.
+        for source in (text, text[code.start() :]) if code else (text,):
+            body = parsable_part(opening + source)
+            candidates += [body] if list(map(ast.dump, body)) != list(map(ast.dump, parsable_part(opening))) else []
+    definitions = ast.FunctionDef | ast.ClassDef
+    body = next((b for b in candidates if any(isinstance(node, definitions) for node in b)), next(iter(candidates), []))
+    # Models follow a solution with demonstrations, such as print(f(input())). Those may fail without failing it.
+    ignore = [ast.ExceptHandler(ast.Name("Exception"), None, [ast.Pass()])]
+    kept = (
+        node if isinstance(node, definitions | ast.ImportFrom) else ast.Try([node], ignore, [], []) for node in body
+    )
+    return "\n".join(map(ast.unparse, kept))
 
 
-def is_demonstration(statement: ast.stmt, defined: set[str]) -> bool:
-    """Anything but an import, or an assignment that calls none of the `defined` names."""
-    calls = {getattr(node.func, "id", None) for node in ast.walk(statement) if isinstance(node, ast.Call)}
-    return not isinstance(statement, ast.Import | ast.ImportFrom | ast.Assign | ast.AnnAssign) or bool(calls & defined)
-
-
-def passes(program: str, tests: list[str], seconds: float) -> bool:
-    word = secrets.token_hex()
-    job = json.dumps([program, tests, word]).encode()
-    outcome = sandbox.run([sandbox.PYTHON, "-c", TEST_RUNNER], job, sandbox.Limits(seconds))
-    return outcome.exit_code == 0 and outcome.stderr.endswith(word.encode())
+def parsable_part(source: str) -> list[ast.stmt]:
+    """The statements before prose or a cut-off end. They are parsed, never run, outside the sandbox."""
+    for end in [len(source), *reversed([match.start() for match in re.finditer(r"^\S", source, re.MULTILINE)])]:
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+            ast.unparse(module := ast.parse(source[:end]))  # Some nesting is too deep only for the way back.
+            return module.body
+    return []
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
@@ -1121,7 +1120,7 @@ class Benchmarks:
         self.llm: Any = None
         for name, source in args.benchmarks.items():
             limit = args.unit_test_problems if name == "unit_tests" else None
-            records = list(itertools.islice(read_rows(source, held_out=True, prefer="test"), limit))
+            records = list(itertools.islice(read_rows(source, args.benchmark_split, True, prefer="test"), limit))
             if not records:
                 raise UserError(f"{source} holds no problems")
             for where, record in records:
@@ -1136,7 +1135,16 @@ class Benchmarks:
         self.uses_vllm = args.engine != "transformers" and importlib.util.find_spec("vllm") is not None
         if args.engine == "vllm" and not self.uses_vllm:
             raise UserError("--engine vllm, but vLLM is not installed: pip install '.[vllm]'")
+        self.workers = args.sandbox_workers or sandbox.default_workers()
         ranks.on_every_rank(sandbox.check)
+        own = [problem for name, problem in self.problems if name == "unit_tests"]
+        if empty := ranks.once(lambda: sum(all(sandbox.run_tests("", problem.tests, 10)[0]) for problem in own)):
+            complaint = (
+                f"an empty program passes {empty} of {args.unit_tests}'s problems: tests must run, not only define"
+            )
+            if empty == len(own):
+                raise UserError(complaint)
+            warn(complaint)
 
     def start_vllm(self, folder: Path, device: torch.device) -> None:
         """One engine in each rank's own process, beside its shards. It sleeps, holding no GPU memory, until needed."""
@@ -1172,15 +1180,15 @@ class Benchmarks:
     def write_with_vllm(self, lm: Any, mine: list[int], device: torch.device) -> list[list[int]]:
         self.wake_vllm(lm, device)
         args, count = self.args, self.args.benchmark_samples
-        options: dict[str, Any] = {
-            "temperature": args.benchmark_temperature,
-            "top_p": args.benchmark_top_p,
-            "detokenize": False,
-        }
-        options |= {"max_tokens": args.benchmark_max_tokens, "stop_token_ids": self.stop_ids(lm)}
-        sampling = importlib.import_module("vllm").SamplingParams
+        sampling = functools.partial(
+            importlib.import_module("vllm").SamplingParams,
+            temperature=args.benchmark_temperature,
+            top_p=args.benchmark_top_p,
+            max_tokens=args.benchmark_max_tokens,
+            stop_token_ids=self.stop_ids(lm),
+        )
         prompts = [{"prompt_token_ids": self.problems[index][1].prompt_ids} for index in mine for _ in range(count)]
-        seeded = [sampling(**options, seed=args.seed + index * count + j) for index in mine for j in range(count)]
+        seeded = [sampling(seed=args.seed + index * count + j) for index in mine for j in range(count)]
         outputs = self.llm.generate(prompts, seeded, use_tqdm=False)
         self.llm.sleep(level=2)
         return [list(output.outputs[0].token_ids) for output in outputs]
@@ -1194,25 +1202,19 @@ class Benchmarks:
             copy = AutoModelForCausalLM.from_config(deepcopy(lm.config), dtype=dtype, attn_implementation="sdpa").eval()
         for name, weight in copy.named_parameters():
             weight.copy_(pretrained.whole(lm.get_parameter(name), dtype))
-        sampling = {
-            "do_sample": True,
-            "temperature": args.benchmark_temperature,
-            "top_p": args.benchmark_top_p,
-            "top_k": 0,
-        }
+        sampling = {"temperature": args.benchmark_temperature, "top_p": args.benchmark_top_p, "top_k": 0}
         copy.generation_config = GenerationConfig(
             max_new_tokens=args.benchmark_max_tokens,
             eos_token_id=self.stop_ids(lm),
             pad_token_id=self.tokenizer.eos_token_id,
-            **sampling if args.benchmark_temperature else {},
+            **{"do_sample": True, **sampling} if args.benchmark_temperature else {},
         )
         completions = []
         for index in mine:
             torch.manual_seed(args.seed + index)
             prompts = torch.tensor([self.problems[index][1].prompt_ids] * args.benchmark_samples, device=device)
-            completions += copy.generate(prompts, attention_mask=torch.ones_like(prompts))[
-                :, prompts.size(1) :
-            ].tolist()
+            outputs = copy.generate(prompts, attention_mask=torch.ones_like(prompts))
+            completions += outputs[:, prompts.size(1) :].tolist()
         return completions
 
     def stop_ids(self, lm: Any) -> list[int]:
@@ -1220,38 +1222,28 @@ class Benchmarks:
 
     @torch.no_grad()
     def run(self, lm: Any, device: torch.device) -> tuple[dict[str, float], list[dict[str, Any]]]:
-        mine, count = (
-            list(range(dist.get_rank(), len(self.problems), dist.get_world_size())),
-            self.args.benchmark_samples,
-        )
+        mine = list(range(dist.get_rank(), len(self.problems), dist.get_world_size()))
         completions = (self.write_with_vllm if self.llm else self.write_with_transformers)(lm, mine, device)
-        stops = self.stop_ids(lm)
+        stops, count = self.stop_ids(lm), self.args.benchmark_samples
 
         def grade(index: int, tokens: list[int]) -> dict[str, Any]:
             name, problem = self.problems[index]
             # Decoded after the prompt: on its own, a SentencePiece completion would lose its first space.
             ids = [*problem.prompt_ids, *itertools.takewhile(lambda token: token not in stops, tokens)]
             completion = str(self.tokenizer.decode(ids))[len(self.tokenizer.decode(problem.prompt_ids)) :]
-            passed = passes(extract_program(completion, problem.opening), problem.tests, self.args.benchmark_seconds)
-            return {
-                "benchmark": name,
-                "problem": index,
-                "prompt": problem.prompt,
-                "completion": completion,
-                "passed": passed,
-            }
+            program = extract_program(completion, problem.opening)
+            results, note = sandbox.run_tests(program, problem.tests, self.args.benchmark_seconds)
+            texts = {"prompt": problem.prompt, "completion": completion, "note": note}
+            return {"benchmark": name, "problem": index, "passed": all(results)} | texts
 
-        # No more programs at once than cores, or they would use up each other's time.
-        with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // len(ranks.node_ranks()))) as pool:
+        with ThreadPoolExecutor(self.workers) as pool:
             graded = ranks.on_every_rank(lambda: list(pool.map(grade, np.repeat(mine, count).tolist(), completions)))
         records = sorted(itertools.chain(*graded), key=lambda record: record["problem"])
         passed = Counter(record["problem"] for record in records if record["passed"])
         metrics = {}
         for name, k in itertools.product(self.args.benchmarks, sorted({1, count})):
-            rates = [
-                pass_at_k(count, passed[i], k) for i, (its_name, _) in enumerate(self.problems) if its_name == name
-            ]
-            metrics[f"eval/{name}_pass@{k}"] = sum(rates) / len(rates)
+            own = [index for index, (its_name, _) in enumerate(self.problems) if its_name == name]
+            metrics[f"eval/{name}_pass@{k}"] = sum(pass_at_k(count, passed[index], k) for index in own) / len(own)
         return metrics, records
 
 
@@ -1289,6 +1281,8 @@ def main(args: Args) -> None:
     if example := data or held_out:
         show(example, args)
     say(f"{total} steps, {steps_per_epoch} to an epoch, which leaves out {left_out} rows")
+    if data and args.rl_weight and args.rl_start >= total:
+        warn(f"--rl-start {args.rl_start} is past the last update, so features are never matched")
     if store is None:
         return
 

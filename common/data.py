@@ -39,7 +39,7 @@ def read_rows(source: str, split: str | None = None, held_out: bool = False, pre
     if split is None:
         defaults = [name for name in splits if len(splits) == 1 or (name != "train") == held_out]
         if len(defaults) != 1:
-            raise UserError(f"{source} has the splits {list(splits)}: choose with --data-split or --eval-split")
+            raise UserError(f"{source} has the splits {list(splits)}: choose with the matching --*-split flag")
         split = defaults[0]
     if split not in splits:
         raise UserError(f"{source} has no split {split!r}, only {list(splits)}")

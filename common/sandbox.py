@@ -4,7 +4,9 @@ The kernel is shared with the host, so this protects against accidents, not agai
 """
 
 import contextlib
+import json
 import os
+import secrets
 import selectors
 import shutil
 import subprocess
@@ -13,10 +15,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Literal, cast
 
-from common import UserError
+from common import UserError, ranks
 
 PYTHON = "/usr/bin/python3"  # The system's: the trainer's own environment is not visible inside.
 NOBODY = 65534
+# A pass is reported with a word that the program is not given, so neither printing nor exiting early will do.
+TEST_RUNNER = """
+import json, os, sys, traceback
+program, tests, word = json.load(sys.stdin)
+scope = vars(sys.modules.setdefault("program", type(sys)("program")))
+exec(program, scope)
+results = ""
+for test in tests:
+    try:
+        exec(test, scope)
+        results += "1"
+    except BaseException as error:
+        sys.stderr.writelines(traceback.format_exception_only(error))
+        results += "0"
+os.write(2, (word + results).encode())
+os._exit(0)
+"""
 
 
 @dataclass(frozen=True)
@@ -52,14 +71,27 @@ def check() -> None:
 
 def run(command: Sequence[str], stdin: bytes = b"", limits: Limits = Limits()) -> Outcome:
     """Run one command in a fresh sandbox. Nothing that it starts outlives the call. Safe to call from many threads."""
-    # The kernel does not limit root's processes.
-    user: dict[str, Any] = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
     pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([*_isolation(limits), *command], bufsize=0, env={}, cwd="/", **pipes, **user) as process:
+    with subprocess.Popen([*_isolation(limits), *command], bufsize=0, env={}, cwd="/", **pipes) as process:
         try:
             return _communicate(process, stdin, limits)
         finally:
             process.kill()  # This ends the sandbox's process namespace, and everything in it.
+
+
+def run_tests(program: str, tests: Sequence[str], seconds: float) -> tuple[list[bool], str]:
+    """Run a Python program, then each test in its namespace. Returns which passed, and a note on any failure."""
+    word = secrets.token_hex()
+    outcome = run([PYTHON, "-c", TEST_RUNNER], json.dumps([program, tests, word]).encode(), Limits(seconds))
+    errors, _, results = outcome.stderr.decode(errors="replace").partition(word)
+    if outcome.exit_code != 0 or len(results) != len(tests):
+        results = "0" * len(tests)
+    return [result == "1" for result in results], f"{outcome.stopped_by} limit" if outcome.stopped_by else errors[-200:]
+
+
+def default_workers() -> int:
+    """Programs for each rank to run at once. With more than it has cores, they use up each other's time. Collective."""
+    return max(1, min(8, len(os.sched_getaffinity(0)) // len(ranks.node_ranks())))
 
 
 def _isolation(limits: Limits) -> list[str]:
@@ -70,7 +102,9 @@ def _isolation(limits: Limits) -> list[str]:
     words += "".join(f" --ro-bind-try /{path} /{path}" for path in ("bin", "lib", "lib64", "etc/alternatives"))
     words += f" --proc /proc --dev /dev --size {limits.disk_bytes} --tmpfs /dev/shm --remount-ro /dev"
     words += f" prlimit --as={limits.memory_bytes} --nproc={limits.processes} --core=0 --"
-    return [shutil.which("bwrap") or "bwrap", *words.split()]
+    # The kernel does not limit root's processes. Not Popen(user=...), which would copy the trainer's page tables.
+    as_nobody = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"] if os.geteuid() == 0 else []
+    return [*as_nobody, shutil.which("bwrap") or "bwrap", *words.split()]
 
 
 def _communicate(process: subprocess.Popen, stdin: bytes, limits: Limits) -> Outcome:

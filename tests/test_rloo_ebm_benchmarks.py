@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rloo_ebm as ebm
-from common import UserError
+from common import UserError, sandbox
 from common.pretrained import load_tokenizer
 
 pytestmark = [pytest.mark.usefixtures("bubblewrap"), pytest.mark.filterwarnings("ignore:invalid escape")]
@@ -41,7 +41,7 @@ def grade(smol):
 
     def passes(kind, completion):
         problem = ebm.read_problem(RECORDS[kind], tokenizer, "question")
-        return ebm.passes(ebm.extract_program(completion, problem.opening), problem.tests, seconds=3)
+        return all(sandbox.run_tests(ebm.extract_program(completion, problem.opening), problem.tests, seconds=3)[0])
 
     return passes
 
@@ -64,6 +64,15 @@ def test_right_programs_pass_and_wrong_ones_fail(kind, grade):
         ("humaneval", "    return TWO * x\n\nTWO = int('2')\nresult = double(None)"),
         ("humaneval", "    return twice(x)\nif __name__ == '__main__':\n    input()\ndef twice(x): return 2 * x"),
         ("unit_tests", "Sure.\n```python\r\ndef double(x):\r\n    return 2 * x\r\nassert double(1) == 3\r\n```\nDone."),
+        ("humaneval", "    return twice(x)\nassert double(1) == 3\ndef twice(x): return 2 * x"),
+        ("humaneval", "\nHere is the code:\n```python\ndef double(x): return 2 * x\n```"),
+        ("unit_tests", "def double(x): return 2 * x\n```python\nprint(double(2))\n```"),
+        ("unit_tests", "def double(x): return 2 * x\n```\nThat is all."),
+        ("unit_tests", " Use a product.\n\ndef double(x): return 2 * x"),
+        ("unit_tests", "Sample input\n```\n2\n```\n```python\ndef double(x): return 2 * x\n```"),
+        ("unit_tests", "def double(x): return TWO * x\ndef two(): return 2\nTWO = two()"),
+        ("unit_tests", "double = lambda x: 2 * x"),
+        ("unit_tests", "import pickle\nclass A: two = 2\ndef double(x): return pickle.loads(pickle.dumps(A)).two * x"),
         ("unit_tests", "Like this: ```python\ndef double(x): return 2 * x```"),
         ("unit_tests", "```\ndef double(x):\n    '''\nprint(1)\n'''\n    return 2 * x"),
         ("unit_tests", "def double(x): return 2 * x\nThat's all, isn't it?"),
@@ -99,8 +108,15 @@ def test_tricks_do_not_pass(trick, grade):
     )
 )
 def test_extraction_always_gives_a_program_that_parses(completion):
-    for opening in (None, "", OPENING):
+    for opening in ("", OPENING):
         ast.parse(ebm.extract_program(completion, opening))
+
+
+def test_the_training_datas_columns_do_not_change_mbpp(smol):
+    tokenizer = load_tokenizer(smol)
+    assert ebm.read_problem(RECORDS["mbpp"], tokenizer, "text") == ebm.read_problem(
+        RECORDS["mbpp"], tokenizer, "question"
+    )
 
 
 def test_pass_at_k_is_the_mean_over_all_subsets():
@@ -156,6 +172,9 @@ def test_benchmarks_through_vllm_on_two_ranks(taught, tmp_path):
 def test_bad_problems_are_named(taught, tmp_path):
     problems = write_jsonl(tmp_path / "untested.jsonl", [{"question": "Write it."}])
     with pytest.raises(UserError, match=r"untested\.jsonl, line 1: no `unit_tests`"):
+        run(ebm, **taught | {"unit_tests": problems}, dry_run=True)
+    write_jsonl(problems, [{"question": "Write f.", "unit_tests": ["def test_f(): assert f(2) == 4"]}])
+    with pytest.raises(UserError, match="an empty program passes 1"):
         run(ebm, **taught | {"unit_tests": problems}, dry_run=True)
     with pytest.raises(UserError, match=r"line 1: .* passes the context"):
         run(ebm, **taught | {"benchmark_max_tokens": 32768}, dry_run=True)

@@ -263,6 +263,8 @@ def test_top_p_keeps_the_token_that_passes_it_and_temperature_sharpens():
         ({"group_size": 1}, "--group-size must be at least 2"),
         ({"temperature": 0}, "--temperature must be above 0"),
         ({"critic_reward_weight": 1}, "while both critic rates are 0"),
+        ({"rl_weight": 0, "ce_weight": 0}, "above 0 while --rl-weight is 0"),
+        ({"kl_weight": 1, "kl_target": 1, "kl_horizon": 1}, "at least one step's"),
         ({"kl_target": 0.1}, "while --kl-weight is 0"),
     ],
 )

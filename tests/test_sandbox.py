@@ -34,6 +34,15 @@ def test_nothing_outlives_the_call(ending):
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(left, timeout=3)[1])
 
 
+def test_each_test_is_reported_and_failures_are_explained():
+    tests = ["assert x == 1", "assert x == 2, 'not two'", "raise SystemExit", "x += 1; assert x == 2"]
+    assert sandbox.run_tests("x = 1", tests, 20) == (
+        [True, False, False, True],
+        "AssertionError: not two\nSystemExit\n",
+    )
+    assert sandbox.run_tests("x = 1", ["pass", "while x: pass"], 1) == ([False, False], "time limit")
+
+
 def test_limits():
     flood = python("while True: print('x' * 999)", output_bytes=10_000)
     assert (flood.stopped_by, len(flood.stdout) < 100_000) == ("output", True)
