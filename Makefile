@@ -5,7 +5,7 @@ EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,vllm)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo demo-rloo-ebm test lint
+.PHONY: setup demo demo-rloo-ebm demo-trace-rl test lint
 
 setup: .venv/installed
 	@command -v bwrap >/dev/null || echo "Code benchmarks need bubblewrap: sudo apt-get install bubblewrap"
@@ -28,6 +28,15 @@ demo-rloo-ebm: setup
 	$(TORCHRUN) rloo_ebm.py --config configs/demo/rloo_ebm.yaml
 	$(TORCHRUN) rloo_ebm.py --config configs/demo/rloo_ebm.yaml --shuffle-rewards --output-dir runs/demo-rloo-ebm/shuffled
 	$(BIN)/python configs/demo/rloo_ebm_report.py runs/demo-rloo-ebm
+
+SEED ?= 0
+demo-trace-rl: setup
+	rm -rf runs/demo-trace-rl
+	$(BIN)/python configs/demo/make_trace_rl_inputs.py runs/demo-trace-rl $(SEED)
+	$(TORCHRUN) trace_rl.py --config configs/demo/trace_rl_warmup.yaml --seed $(SEED)
+	$(TORCHRUN) trace_rl.py --config configs/demo/trace_rl.yaml --seed $(SEED)
+	$(TORCHRUN) trace_rl.py --config configs/demo/trace_rl.yaml --seed $(SEED) --shuffle-rewards --output-dir runs/demo-trace-rl/shuffled
+	$(BIN)/python configs/demo/trace_rl_report.py runs/demo-trace-rl
 
 # The tests use real vLLM. Beside a CPU build of torch, that means the community's CPU build; if it cannot be
 # installed, those tests skip.

@@ -51,7 +51,7 @@ from torch.utils.checkpoint import checkpoint
 from common import UserError, pretrained, ranks, sandbox, storage
 from common.checkpoint import RunStore
 from common.config import due_steps, is_interval, launch, require
-from common.data import Table, check_text, fields_of, parsed, read_rows
+from common.data import Table, fields_of, parsed, read_rows, text_in
 from common.logging import Logger, performance, say, warn
 
 if TYPE_CHECKING:  # Slow imports wait until they are needed, so that --help is quick.
@@ -478,15 +478,6 @@ class Stream:
             yield Rows(columns, [torch.Generator(device).manual_seed(seed) for seed in seeds], self.args)
 
 
-def text_in(record: dict[str, Any], key: str) -> str:
-    if key not in record:
-        raise UserError(f"no `{key}` among {list(record)}; see --input-key and --label-key")
-    if type(record[key]) not in (str, int):  # Not a float: it has forgotten how it was written.
-        raise UserError(f"`{key}` must be text, not {record[key]!r:.80}")
-    check_text(text := str(record[key]))
-    return text
-
-
 @functools.lru_cache(maxsize=1)
 def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(count)  # The generator that numpy promises not to change.
@@ -616,8 +607,13 @@ def attend_in_blocks(
 @functools.cache
 def compiled(function: Callable) -> Callable:
     """With fullgraph, running out of recompilations is an error rather than a silent return to dense attention."""
-    torch._dynamo.config.recompile_limit = 128
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    fast = torch.compile(function, dynamic=False, fullgraph=True)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(recompile_limit=128):  # It is per thread, and autograd has threads of its own.
+            return fast(*args, **kwargs)
+
+    return call
 
 
 def logits_of(lm: Any, hidden: Tensor) -> Tensor:  # [N, width] -> [N, V] in fp32

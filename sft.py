@@ -672,8 +672,13 @@ def attend_in_blocks(
 @functools.cache
 def compiled(function: Callable) -> Callable:
     """With fullgraph, running out of recompilations is an error rather than a silent return to dense attention."""
-    torch._dynamo.config.recompile_limit = 128
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    fast = torch.compile(function, dynamic=False, fullgraph=True)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(recompile_limit=128):  # It is per thread, and autograd has threads of its own.
+            return fast(*args, **kwargs)
+
+    return call
 
 
 def logits_of(lm: Any, hidden: Tensor) -> Tensor:  # [N, width] -> [N, V] in fp32

@@ -63,7 +63,8 @@ def parse_args(args_type: type[ArgsT], argv: Sequence[str] | None = None) -> Arg
 
 def settings(args: Any) -> dict[str, Any]:
     """Every setting as plain data, which is valid as a config file."""
-    return {name: value for name, value in dataclasses.asdict(args).items() if name != "config"}
+    values = dataclasses.asdict(args).items()
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values if name != "config"}
 
 
 def require(args: Any, names: str, is_valid: Callable[[Any], bool], expected: str) -> None:
@@ -133,6 +134,8 @@ def _flags_for(name: str, hint: Any, node: yaml.Node) -> list[str]:
         return [_flag(name), "None"]
     if isinstance(value, dict) and typing.get_origin(hint) is dict:
         return [_flag(name), json.dumps(value)]
+    if typing.get_origin(hint) is tuple and isinstance(value, list):
+        return [_flag(name), *map(str, value)]
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError("takes a single value")
     if hint is bool:

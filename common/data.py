@@ -73,6 +73,15 @@ def check_text(text: str) -> None:
         raise UserError(f"the text holds half of a character, {broken[0]!r}, as when an emoji is cut in two")
 
 
+def text_in(record: dict[str, Any], key: str) -> str:
+    if key not in record:
+        raise UserError(f"no `{key}` among {list(record)}")
+    if type(record[key]) not in (str, int):  # Not a float: it has forgotten how it was written.
+        raise UserError(f"`{key}` must be text, not {record[key]!r:.80}")
+    check_text(text := str(record[key]))
+    return text
+
+
 def _find_splits(source: str) -> dict[str, Any]:
     """For each split, either a `datasets.Dataset` or its files as (the user's name for it, local path)."""
     path = storage.download(source) if storage.is_s3(source) else Path(source).expanduser()

@@ -25,6 +25,7 @@ def load_tokenizer(folder: Path, chat_template: str | None = None) -> PreTrained
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer.init_kwargs.pop("auto_map", None)  # An export must not point to remote code that it lacks.
         if chat_template is not None:
             tokenizer.chat_template = Path(chat_template).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:

@@ -6,10 +6,12 @@ The kernel is shared with the host, so this protects against accidents, not agai
 import contextlib
 import json
 import os
+import re
 import secrets
 import selectors
 import shutil
 import subprocess
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,15 +27,14 @@ import json, os, sys, traceback
 program, tests, word = json.load(sys.stdin)
 scope = vars(sys.modules.setdefault("program", type(sys)("program")))
 exec(program, scope)
-results = ""
 for test in tests:
     try:
         exec(test, scope)
-        results += "1"
     except BaseException as error:
         sys.stderr.writelines(traceback.format_exception_only(error))
-        results += "0"
-os.write(2, (word + results).encode())
+        os.write(2, f"{word}0".encode())
+    else:
+        os.write(2, f"{word}1".encode())
 os._exit(0)
 """
 
@@ -69,10 +70,19 @@ def check() -> None:
         )
 
 
-def run(command: Sequence[str], stdin: bytes = b"", limits: Limits = Limits()) -> Outcome:
-    """Run one command in a fresh sandbox. Nothing that it starts outlives the call. Safe to call from many threads."""
-    pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([*_isolation(limits), *command], bufsize=0, env={}, cwd="/", **pipes) as process:
+def run(
+    command: Sequence[str], stdin: bytes = b"", limits: Limits = Limits(), files: dict[str, bytes] | None = None
+) -> Outcome:
+    """Run one command in a fresh sandbox, beside `files`. Nothing that it starts outlives the call. Thread-safe."""
+    with contextlib.ExitStack() as stack:
+        descriptors = {}
+        for name, content in (files or {}).items():
+            file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+            os.pwrite(file.fileno(), content, 0)
+            descriptors[name] = file.fileno()
+        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        words, kept = [*_isolation(limits, descriptors), *command], list(descriptors.values())
+        process = stack.enter_context(subprocess.Popen(words, bufsize=0, env={}, cwd="/", pass_fds=kept, **pipes))
         try:
             return _communicate(process, stdin, limits)
         finally:
@@ -83,10 +93,10 @@ def run_tests(program: str, tests: Sequence[str], seconds: float) -> tuple[list[
     """Run a Python program, then each test in its namespace. Returns which passed, and a note on any failure."""
     word = secrets.token_hex()
     outcome = run([PYTHON, "-c", TEST_RUNNER], json.dumps([program, tests, word]).encode(), Limits(seconds))
-    errors, _, results = outcome.stderr.decode(errors="replace").partition(word)
-    if outcome.exit_code != 0 or len(results) != len(tests):
-        results = "0" * len(tests)
-    return [result == "1" for result in results], f"{outcome.stopped_by} limit" if outcome.stopped_by else errors[-200:]
+    errors = outcome.stderr.decode(errors="replace")
+    passed = [result == "1" for result in re.findall(f"{word}([01])", errors)]
+    note = f"{outcome.stopped_by} limit" if outcome.stopped_by else re.sub(f"{word}[01]", "", errors)[-200:]
+    return (passed + [False] * len(tests))[: len(tests)], note  # A test that was never reached has failed.
 
 
 def default_workers() -> int:
@@ -94,17 +104,18 @@ def default_workers() -> int:
     return max(1, min(8, len(os.sched_getaffinity(0)) // len(ranks.node_ranks())))
 
 
-def _isolation(limits: Limits) -> list[str]:
+def _isolation(limits: Limits, files: dict[str, int]) -> list[str]:
     words = "--unshare-all --unshare-user --disable-userns --uid 0 --gid 0 --cap-drop ALL --die-with-parent"
     words += " --new-session --hostname sandbox --setenv PATH /usr/bin:/bin --setenv HOME /tmp --setenv LANG C.UTF-8"
     words += " --setenv PYTHONHASHSEED 0 --setenv OMP_NUM_THREADS 1"
     words += f" --size {limits.disk_bytes} --tmpfs / --ro-bind /usr /usr --dir /tmp --chdir /tmp"
     words += "".join(f" --ro-bind-try /{path} /{path}" for path in ("bin", "lib", "lib64", "etc/alternatives"))
     words += f" --proc /proc --dev /dev --size {limits.disk_bytes} --tmpfs /dev/shm --remount-ro /dev"
-    words += f" prlimit --as={limits.memory_bytes} --nproc={limits.processes} --core=0 --"
+    copies = [word for name, descriptor in files.items() for word in ("--file", str(descriptor), f"/tmp/{name}")]
+    limited = ["prlimit", f"--as={limits.memory_bytes}", f"--nproc={limits.processes}", "--core=0", "--"]
     # The kernel does not limit root's processes. Not Popen(user=...), which would copy the trainer's page tables.
     as_nobody = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"] if os.geteuid() == 0 else []
-    return [*as_nobody, shutil.which("bwrap") or "bwrap", *words.split()]
+    return [*as_nobody, shutil.which("bwrap") or "bwrap", *words.split(), *copies, *limited]
 
 
 def _communicate(process: subprocess.Popen, stdin: bytes, limits: Limits) -> Outcome:

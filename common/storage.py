@@ -87,6 +87,19 @@ def _fetch_model(model: str, patterns: Sequence[str]) -> Path:
     return folder
 
 
+def fetch_hub_json(name: str) -> str:
+    """The local folder of a hub data set's JSON files, as they were uploaded. Collective; one download per node."""
+    from huggingface_hub import snapshot_download
+
+    def fetch() -> str:
+        try:
+            return snapshot_download(name, repo_type="dataset", allow_patterns="*/*.json")
+        except (OSError, ValueError) as error:
+            raise UserError(f"{name} is not a file or folder, and the hub did not give it: {error}") from error
+
+    return ranks.once_per_node(fetch)
+
+
 class Background:
     """Runs jobs one after another while training goes on. After a failure the rest are not started."""
 

@@ -40,7 +40,7 @@ def test_each_test_is_reported_and_failures_are_explained():
         [True, False, False, True],
         "AssertionError: not two\nSystemExit\n",
     )
-    assert sandbox.run_tests("x = 1", ["pass", "while x: pass"], 1) == ([False, False], "time limit")
+    assert sandbox.run_tests("x = 1", ["pass", "while x: pass"], 1) == ([True, False], "time limit")
 
 
 def test_limits():

@@ -3,15 +3,17 @@
 import ast
 import dataclasses
 import importlib
+import shutil
 import sys
 
 import pytest
-from helpers import ROOT, finish
+from helpers import ROOT, finish, metrics, run, without_timings
 
 SCRIPTS = sorted(path.stem for path in ROOT.glob("*.py"))
 # Repeated on purpose, so that each script reads alone.
-REPEATED = """MODEL_TYPES learning_rate shuffled compiled logits_of chunked_logprobs with_our_attention init_distributed
-    load_config load_sharded shard device_mesh compute_dtype make_optimizer clip_gradients"""
+REPEATED = """learning_rate compiled logits_of chunked_logprobs with_our_attention init_distributed
+    load_sharded shard device_mesh compute_dtype make_optimizer clip_gradients"""
+REPEATED_FOR_CAUSAL_MODELS = "MODEL_TYPES load_config shuffled"
 SHARED_FLAGS = """config model data eval_data output_dir s3_output seed lr batch_size max_steps save_every eval_every
     eval_only resume dry_run wandb_project"""
 
@@ -25,8 +27,9 @@ def definitions(script):
     return {name: ast.get_source_segment(source, node) for name, node in named}
 
 
-def test_repeated_helpers_are_identical():
-    first, *others = ({name: found[name] for name in REPEATED.split()} for found in map(definitions, SCRIPTS))
+@pytest.mark.parametrize(("names", "scripts"), [(REPEATED, SCRIPTS), (REPEATED_FOR_CAUSAL_MODELS, ["sft", "rloo_ebm"])])
+def test_repeated_helpers_are_identical(names, scripts):
+    first, *others = ({name: found[name] for name in names.split()} for found in map(definitions, scripts))
     assert others
     assert all(other == first for other in others)
 
@@ -60,3 +63,15 @@ def test_help_does_not_wait_for_heavy_imports(script):
     code, output = finish([sys.executable, "-X", "importtime", ROOT / f"{script}.py", "--help"])
     assert (code, "--micro-batch-size" in output) == (0, True)
     assert not {line.rpartition("|")[2].strip() for line in output.splitlines()} & heavy
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_format_version_1_resumes(script, tmp_path, monkeypatch):
+    """Each script's first release wrote its run in tests/data/checkpoint-v1. Never regenerate them."""
+    monkeypatch.chdir(ROOT)  # The stored settings name files from here.
+    stored = shutil.copytree(f"tests/data/checkpoint-v1/{script}/run", tmp_path / "run")
+    before = metrics(stored)
+    after = run(importlib.import_module(script), config=stored / "config.yaml", resume=True, output_dir=stored)
+    assert after[:2] == before[:2]  # Kept, timings and all, and not computed again.
+    for ours, theirs in zip(without_timings(after), without_timings(before), strict=True):
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=0, abs=1e-5)

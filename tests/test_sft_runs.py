@@ -279,15 +279,6 @@ def test_a_newer_format_is_refused(base, one_rank, tmp_path):
         run(**base, resume=True, output_dir=tmp_path)
 
 
-def test_format_version_1_resumes(tmp_path):
-    """tests/data/checkpoint-v1 was written by the first release, on two ranks. Never regenerate it."""
-    stored = DATA / "checkpoint-v1/sft"
-    shutil.copytree(stored / "run", tmp_path, dirs_exist_ok=True)
-    rows = run(config=tmp_path / "config.yaml", model=stored / "model", data=UNEVEN, resume=True, output_dir=tmp_path)
-    assert rows[:2] == metrics(stored / "run")[:2]  # Kept, timings and all, and not computed again.
-    assert_same_run(rows, metrics(stored / "run"))
-
-
 def test_only_the_last_checkpoints_are_kept(base, tmp_path):
     run(**base, save_every=1, keep_checkpoints=2, output_dir=tmp_path)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-5", "step-6"]

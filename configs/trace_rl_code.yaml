@@ -1,0 +1,29 @@
+# The settings of an 8-GPU code run of the authors' dLLM-RL. It names no model; this is their usual starting point.
+model: JetLM/SDAR-4B-Chat
+data: Gen-Verse/PrimeIntellect
+eval_data: Gen-Verse/LiveCodeBench
+output_dir: runs/trace-rl-code
+
+block_size: 4
+denoising_steps: 4
+strategy: dynamic
+threshold: 0.9
+max_new_tokens: 2000
+# As in that run, only <|endoftext|> ends a response, and it is never trained.
+stop_token_ids: [151643]
+scored_end_tokens: 0
+
+max_steps: 80
+batch_size: 64
+group_size: 16
+# That run's update is 256 rows, and a response takes about four of its rows.
+update_size: 64
+lr: 1.0e-6
+micro_batch_size: 2
+activation_checkpointing: true
+
+eval_every: 10
+eval_strategies: [dynamic, static]
+eval_top_k: [0, 1]
+eval_samples: 3
+save_every: 10

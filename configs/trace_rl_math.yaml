@@ -1,0 +1,14 @@
+# The paper's math recipe, without the value model that its 4B run used. The batch is the paper's; the step count and
+# the rest are those of trace_rl_code.yaml.
+model: JetLM/SDAR-4B-Chat
+data: Gen-Verse/MATH_train
+eval_data: Gen-Verse/MATH500
+output_dir: runs/trace-rl-math
+
+stop_token_ids: [151643]
+scored_end_tokens: 0
+
+batch_size: 128
+group_size: 32
+micro_batch_size: 2
+activation_checkpointing: true
