@@ -1078,12 +1078,13 @@ def read_problem(raw: Any, tokenizer: PreTrainedTokenizerBase, input_key: str) -
 
 def extract_program(completion: str, opening: str) -> str:
     """The first stretch of a completion, fenced or not, that defines something; failing that, the first that parses."""
-    candidates = []
+    candidates, given = [], list(map(ast.dump, parsable_part(opening)))
     for text in re.split(r"^[ \t]*```.*\n?|```(?:python)?[ \t]*$", completion, flags=re.MULTILINE):
         code = re.search(r"^(def|class|import|from|@)\b", text, re.MULTILINE)  # Where it starts after any prose.
         for source in (text, text[code.start() :]) if code else (text,):
             body = parsable_part(opening + source)
-            candidates += [body] if list(map(ast.dump, body)) != list(map(ast.dump, parsable_part(opening))) else []
+            if list(map(ast.dump, body)) != given:  # It adds something to the opening.
+                candidates.append(body)
     definitions = ast.FunctionDef | ast.ClassDef
     body = next((b for b in candidates if any(isinstance(node, definitions) for node in b)), next(iter(candidates), []))
     # Models follow a solution with demonstrations, such as print(f(input())). Those may fail without failing it.
