@@ -9,8 +9,8 @@ very state. With A a response's reward, standardised among its task's responses,
 A whole trace is scored in one forward: the clean text once, as a trunk, and then each block as it stood at each step,
 as a branch that sees itself and the clean blocks before it.
 
-    prompt | response       a b | c d | e f          c and d were revealed together, then f, then e
-    computed here           a b   c d   _ _   _ _   _ f       scoring c and d, then f, then e
+    prompt a b, response    a b   c d   e f                c and d were revealed together, then f, then e
+    computed here           a b   c d   _ _   _ _   _ f    two clean blocks, then the states of c and d, of f, of e
 
 The sampler is written here in torch, because vLLM can neither decode these models nor report a trace. Unlike the
 authors' code, we train on the block grid that was sampled on, and keep the optimiser between rollouts; see
