@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCHRUN := $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 1
+TWO_RANKS := $(subst node 1,node 2,$(TORCHRUN))
 EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,vllm)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo demo-rloo-ebm demo-trace-rl test lint
+.PHONY: setup demo demo-rloo-ebm demo-trace-rl demo-agent-rl gpu-check test test-containers lint
 
 setup: .venv/installed
-	@command -v bwrap >/dev/null || echo "Code benchmarks need bubblewrap: sudo apt-get install bubblewrap"
+	@{ command -v bwrap && command -v tmux; } >/dev/null || echo "The sandbox needs: sudo apt-get install bubblewrap tmux"
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("cleanpost needs Python 3.11 or later: try make PYTHON=python3.11")'
@@ -37,6 +38,18 @@ demo-trace-rl: setup
 	$(TORCHRUN) trace_rl.py --config configs/demo/trace_rl.yaml --seed $(SEED)
 	$(TORCHRUN) trace_rl.py --config configs/demo/trace_rl.yaml --seed $(SEED) --shuffle-rewards --output-dir runs/demo-trace-rl/shuffled
 	$(BIN)/python configs/demo/trace_rl_report.py runs/demo-trace-rl
+
+demo-agent-rl: setup
+	rm -rf runs/demo-agent-rl
+	$(BIN)/python configs/demo/make_agent_rl_inputs.py runs/demo-agent-rl $(SEED)
+	$(BIN)/python agent_rl.py --oracle --data runs/demo-agent-rl/test --output-dir runs/demo-agent-rl/oracle
+	$(TORCHRUN) sft.py --config configs/demo/agent_rl_warmup.yaml --seed $(SEED)
+	$(TWO_RANKS) agent_rl.py --config configs/demo/agent_rl.yaml --seed $(SEED)
+	$(TWO_RANKS) agent_rl.py --config configs/demo/agent_rl.yaml --seed $(SEED) --shuffle-rewards --output-dir runs/demo-agent-rl/shuffled
+	$(BIN)/python configs/demo/agent_rl_report.py runs/demo-agent-rl
+
+gpu-check: setup
+	$(BIN)/python benchmarks/gpu_check.py
 
 # The tests use real vLLM. Beside a CPU build of torch, that means the community's CPU build; if it cannot be
 # installed, those tests skip.

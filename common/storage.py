@@ -1,4 +1,4 @@
-"""Files from S3 and the Hugging Face hub, and background uploads to S3.
+"""Files from S3 and the Hugging Face hub, and background uploads to both.
 
 Credentials and the endpoint come from the usual AWS variables and files.
 """
@@ -37,6 +37,12 @@ def s3(uri: str) -> Iterator[Any]:
         raise UserError(f"{uri}: {type(error).__name__}: {error}") from error
 
 
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("CLEANPOST_CACHE", "~/.cache/cleanpost")).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 def download(uri: str, wanted: Callable[[str], bool] = lambda name: True) -> Path:
     """Copy an S3 object, or the `wanted` files below a prefix, into this machine's cache and return the copy."""
     key = uri.removeprefix("s3://").rstrip("/")
@@ -52,9 +58,7 @@ def download(uri: str, wanted: Callable[[str], bool] = lambda name: True) -> Pat
             raise UserError(f"{uri}: an object's name leads outside the prefix")
 
         # Named by its contents, so a changed object is fetched anew and a finished copy is never written to.
-        cache = Path(os.environ.get("CLEANPOST_CACHE", "~/.cache/cleanpost")).expanduser()
-        folder = cache / hashlib.sha256(repr((key, versions)).encode()).hexdigest()[:24]
-        cache.mkdir(parents=True, exist_ok=True)
+        folder = cache_folder() / hashlib.sha256(repr((key, versions)).encode()).hexdigest()[:24]
         with FileLock(folder.with_suffix(".lock")):  # Nodes may share a home folder.
             if not folder.exists():
                 partial = folder.with_suffix(".partial")
@@ -89,15 +93,56 @@ def _fetch_model(model: str, patterns: Sequence[str]) -> Path:
 
 def fetch_hub_json(name: str) -> str:
     """The local folder of a hub data set's JSON files, as they were uploaded. Collective; one download per node."""
+    return ranks.once_per_node(lambda: _hub_data(name, allow_patterns="*/*.json"))
+
+
+def download_hub_data(name: str) -> Path:
+    """A hub data set's repository as plain files. The hub's own cache would hold links."""
+    return Path(_hub_data(name, local_dir=cache_folder() / "hub" / name))
+
+
+def _hub_data(name: str, **options: Any) -> str:
     from huggingface_hub import snapshot_download
 
-    def fetch() -> str:
-        try:
-            return snapshot_download(name, repo_type="dataset", allow_patterns="*/*.json")
-        except (OSError, ValueError) as error:
-            raise UserError(f"{name} is not a file or folder, and the hub did not give it: {error}") from error
+    try:
+        return str(snapshot_download(name, repo_type="dataset", **options))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name} is not a file or folder, and the hub did not give it: {error}") from error
 
-    return ranks.once_per_node(fetch)
+
+class HubUploads:
+    """Sends folders to a branch of a model repository, in the background. Building it checks the token's rights."""
+
+    def __init__(self, repository: str, branch: str, private: bool) -> None:
+        self._repository, self._branch = repository, branch
+        with self._hub() as hub:
+            self._repository = hub.create_repo(repository, private=private, exist_ok=True).repo_id
+            if branch != "main":
+                hub.create_branch(self._repository, branch=branch, exist_ok=True)
+        self._background = Background()
+
+    def submit(self, folder: Path, path: str) -> None:
+        def upload() -> None:
+            with self._hub() as hub:
+                hub.upload_folder(
+                    repo_id=self._repository, revision=self._branch, folder_path=folder, path_in_repo=path
+                )
+
+        self._background.submit(upload)
+
+    def finish(self) -> None:
+        """Wait for the uploads. A failed one fails the run; the local copies stay."""
+        self._background.finish()
+
+    @contextlib.contextmanager
+    def _hub(self) -> Iterator[Any]:
+        import httpx
+        from huggingface_hub import HfApi
+
+        try:
+            yield HfApi()
+        except (OSError, ValueError, httpx.HTTPError) as error:
+            raise UserError(f"cannot write to the hub repository {self._repository}: {error}") from error
 
 
 class Background:

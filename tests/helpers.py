@@ -1,12 +1,15 @@
 import contextlib
 import importlib.util
 import json
+import os
 import shutil
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -152,3 +155,27 @@ class LargestTensor(TorchDispatchMode):
 def free_ports(count):
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def write_task(folder, files=None):
+    """A Harbor task that is solved by making a file named `done`. A file given as None is left out."""
+    defaults = {"instruction.md": "Make a file named done.\n", "solution/solve.sh": "touch done\n"}
+    defaults["tests/test.sh"] = "[ -f done ]; echo $(($? == 0)) > /logs/verifier/reward.txt\n"
+    for name, content in (defaults | (files or {})).items():
+        if content is not None:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
+def sandbox_processes(marker):
+    """The processes, anywhere on this machine, whose sandbox has the file /app/MARKER."""
+    return [process for process in psutil.process_iter() if os.path.exists(f"/proc/{process.pid}/root/app/{marker}")]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+    return result

@@ -11,7 +11,7 @@ from helpers import ROOT, finish, metrics, run, without_timings
 
 SCRIPTS = sorted(path.stem for path in ROOT.glob("*.py"))
 # Repeated on purpose, so that each script reads alone.
-REPEATED = """learning_rate compiled logits_of chunked_logprobs with_our_attention init_distributed
+REPEATED = """learning_rate logits_of chunked_logprobs with_our_attention init_distributed
     load_sharded shard device_mesh compute_dtype make_optimizer clip_gradients"""
 REPEATED_FOR_CAUSAL_MODELS = "MODEL_TYPES load_config shuffled"
 SHARED_FLAGS = """config model data eval_data output_dir s3_output seed lr batch_size max_steps save_every eval_every
@@ -27,7 +27,14 @@ def definitions(script):
     return {name: ast.get_source_segment(source, node) for name, node in named}
 
 
-@pytest.mark.parametrize(("names", "scripts"), [(REPEATED, SCRIPTS), (REPEATED_FOR_CAUSAL_MODELS, ["sft", "rloo_ebm"])])
+@pytest.mark.parametrize(
+    ("names", "scripts"),
+    [
+        (REPEATED, SCRIPTS),
+        (REPEATED_FOR_CAUSAL_MODELS, ["sft", "rloo_ebm", "agent_rl"]),
+        ("compiled", ["sft", "rloo_ebm", "trace_rl"]),
+    ],
+)
 def test_repeated_helpers_are_identical(names, scripts):
     first, *others = ({name: found[name] for name in names.split()} for found in map(definitions, scripts))
     assert others
@@ -65,7 +72,7 @@ def test_help_does_not_wait_for_heavy_imports(script):
     assert not {line.rpartition("|")[2].strip() for line in output.splitlines()} & heavy
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", sorted({*SCRIPTS} - {"agent_rl"}))  # It never repeats itself: see its own tests.
 def test_format_version_1_resumes(script, tmp_path, monkeypatch):
     """Each script's first release wrote its run in tests/data/checkpoint-v1. Never regenerate them."""
     monkeypatch.chdir(ROOT)  # The stored settings name files from here.

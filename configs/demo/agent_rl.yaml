@@ -1,0 +1,27 @@
+# One trainer and one engine rank, with real terminals, on two CPU cores. make demo-agent-rl makes its inputs.
+model: runs/demo-agent-rl/warmup/model
+data: runs/demo-agent-rl/train
+eval_data: runs/demo-agent-rl/test
+prompt_template: runs/demo-agent-rl/prompt.txt
+output_dir: runs/demo-agent-rl/rl
+
+max_turns: 2
+max_new_tokens: 32
+
+engine_ranks: 1
+engine: transformers
+max_staleness: 2
+max_episodes: 64
+max_active: 64
+
+batch_size: 4
+group_size: 8
+micro_batch_size: 32
+max_steps: 48
+lr: 8.0e-4
+
+eval_at_start: true
+eval_samples: 12
+logged_tasks: 1
+save_every: 0
+log_every: 12
