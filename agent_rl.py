@@ -32,7 +32,6 @@ import itertools
 import json
 import math
 import os
-import pickle
 import queue
 import re
 import signal
@@ -147,7 +146,7 @@ class Args:
     max_retry_wait: float = 600
     """... up to this."""
     max_masked_share: float = 0.9
-    """Stop when more than this share of the latest batch (or 64 episodes, if that is more) was masked."""
+    """Stop when more than this share of the latest episodes (8 groups' worth, and at least 64) was masked."""
 
     group_size: int = 16
     """G: episodes per task."""
@@ -279,6 +278,9 @@ class Args:
     wandb_name: str | None = None
     """W&B run name."""
 
+    compile: bool = False
+    """Compile each layer and the head: faster steps on a GPU, after a minute or so of compiling."""
+
     def __post_init__(self) -> None:
         sizes = "sandbox_cpus sandbox_memory_mb sandbox_storage_mb max_turns max_length max_new_tokens max_episodes"
         sizes += " max_active max_batched_tokens batch_size epochs max_steps micro_batch_size shard_size eval_samples"
@@ -323,7 +325,7 @@ class Args:
 @dataclass
 class Episode:
     task: int
-    held_out: bool = False
+    split: str = "train"  # Or "eval".
     tokens: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # [T] through the last sampled one
     sampled: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # [N] indices into tokens
     logprobs: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))  # [N] the sampler's
@@ -549,8 +551,9 @@ class Terminal:
         return shortened(f"{SCREEN}\n" + "\n".join(whole.split("\n")[-self.ROWS - 1 :]).rstrip())
 
     async def tmux(self, command: str, stdin: bytes = b"") -> str:
-        if (outcome := await self.box.exec(f"{self.TMUX} {command}", stdin=stdin)).exit_code != 0:
-            if (await self.box.exec(f"{self.TMUX} has-session")).exit_code == 0:
+        tmux = f"timeout -s KILL {self.box.patience / 2} {self.TMUX}"  # If the agent freezes it, that is no outage.
+        if (outcome := await self.box.exec(f"{tmux} {command}", stdin=stdin)).exit_code != 0:
+            if (await self.box.exec(f"{tmux} has-session")).exit_code == 0:
                 raise SandboxBrokenError(f"tmux {command}: {sandbox.last_words(outcome.stdout)}")
             self.is_open = False
         return outcome.stdout.decode(errors="replace")
@@ -560,16 +563,28 @@ class Terminal:
 Speaker = Callable[[str], Awaitable[str | None]]
 
 
-async def act(speak: Speaker, box: Sandbox, template: str, episode: Episode, args: Args) -> None:
+async def act(
+    speak: Speaker,
+    box: Sandbox,
+    template: str,
+    episode: Episode,
+    args: Args,
+    clock: Callable[[], float] = time.monotonic,
+) -> None:
     """The Terminus-2 protocol. It ends when the agent has confirmed that it is done, or left, or has no turns left."""
     await (terminal := Terminal(box)).open()
-    deadline, is_confirming = time.monotonic() + box.task.agent_seconds, False
+    deadline, is_confirming = clock() + box.task.agent_seconds, False
 
     async def in_time(work: Awaitable[Any]) -> Any:  # Not around the sandbox's calls: if those hang, it is an outage.
+        future = asyncio.ensure_future(work)
         try:
-            return await asyncio.wait_for(work, deadline - time.monotonic())
-        except TimeoutError:
-            raise AgentTimeoutError(f"not done after {box.task.agent_seconds:g} s") from None
+            while not future.done():
+                if (left := deadline - clock()) <= 0:
+                    raise AgentTimeoutError(f"not done after {box.task.agent_seconds:g} s")
+                await asyncio.wait([future], timeout=max(left, 0.1))
+            return future.result()
+        finally:
+            future.cancel()
 
     message = template.format(instruction=box.task.instruction, terminal_state=await terminal.observe())
     for _ in range(args.max_turns or sys.maxsize):
@@ -587,8 +602,8 @@ async def act(speak: Speaker, box: Sandbox, template: str, episode: Episode, arg
             await in_time(asyncio.sleep(max(0, until - time.monotonic())))
         if reply.complete and is_confirming:
             return
-        warnings = "".join(f"Warning: {FAULTS[warning]}.\n" for warning in reply.warnings)
-        message = warnings + await terminal.observe() + f"\n\n{CONFIRM}" * (is_confirming := reply.complete)
+        is_confirming, warnings = reply.complete, "".join(f"Warning: {FAULTS[name]}.\n" for name in reply.warnings)
+        message = warnings + await terminal.observe() + (f"\n\n{CONFIRM}" if is_confirming else "")
         if not terminal.is_open:
             return
 
@@ -643,6 +658,10 @@ class Chat:
             ids[index : index + 1] = [i for character in self.controls[ids[index]] for i in self.encode(character)]
         return ids[1:] if last_token == self.end_of_turn else ids  # A reply that was cut off gets its end from us.
 
+    def opening(self, task: Task) -> list[int]:
+        """A task's first prompt, as if the screen were blank."""
+        return self.user_turn(self.template.format(instruction=task.instruction, terminal_state=SCREEN).strip(), None)
+
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
@@ -677,7 +696,9 @@ class Request:
 
 def speaker(episode: Episode, chat: Chat, submit: Callable[[Request], None], args: Args) -> Speaker:
     """The policy's side of an episode. It only ever appends, so each prompt is a prefix of the ids that are trained."""
-    temperature = args.eval_temperature if episode.held_out and args.eval_temperature is not None else args.temperature
+    temperature = args.temperature
+    if episode.split == "eval" and args.eval_temperature is not None:
+        temperature = args.eval_temperature
 
     async def speak(message: str) -> str | None:
         episode.messages.append({"role": "user", "content": (message := message.strip())})
@@ -752,8 +773,12 @@ def retry_delay(retries: int, args: Args) -> float:
 async def verify(box: Sandbox, args: Args) -> tuple[float, str]:
     """Run the tests beside whatever the agent left running. Returns the reward, and the end of their output."""
     await box.upload(box.task.folder / "tests", "/tests")
-    if (await box.exec("rm -rf /logs/verifier && mkdir -p /logs/verifier")).exit_code != 0:  # Of any forged reward.
-        raise SandboxBrokenError("/logs/verifier cannot be emptied")
+    # Any reward that is there is forged. And on a full disk the real one would be empty, and so masked.
+    prepare = (
+        "rm -rf /logs/verifier && mkdir -p /logs/verifier && head -c 65536 /dev/zero >/logs/.room && rm /logs/.room"
+    )
+    if (outcome := await box.exec(prepare)).exit_code != 0:
+        raise SandboxBrokenError(sandbox.last_words(outcome.stdout))
     outcome = await box.exec("bash /tests/test.sh", box.task.verifier_seconds, variables=box.task.verifier_variables)
     note = sandbox.last_words(outcome.stdout)
     if outcome.stopped_by:
@@ -775,7 +800,7 @@ Player = Callable[[Sandbox, Episode], Awaitable[None]]
 async def play(player: Player, task: Task, blank: Episode, args: Args) -> Episode:
     """One episode, with its retries. Only a SandboxError is caught: our own bugs end the run."""
     for retries in itertools.count():
-        episode, failure = Episode(blank.task, blank.held_out, retries=retries), None
+        episode, failure = Episode(blank.task, blank.split, retries=retries), None
         box = sandbox.create(task, args.sandbox, args.sandbox_timeout)
         try:
             await box.start()
@@ -786,13 +811,16 @@ async def play(player: Player, task: Task, blank: Episode, args: Args) -> Episod
                     raise
             episode.reward, episode.note = await verify(box, args)
         except SandboxError as error:
-            failure = error
+            is_outage = classify(error, args)[1]
+            failure = error if failure is None or is_outage else failure  # Passed through, but with no verdict.
         finally:
             await box.stop()
         if failure is None:
             break
         treatment, is_retried = classify(failure, args)
         if is_retried and retries < args.max_retries:
+            if retries == 0:
+                warn(f"{task.path} will be retried after {type(failure).__name__}: {failure}")
             await asyncio.sleep(retry_delay(retries, args))
             continue
         named = failure.__cause__ if type(failure) is SandboxError else failure  # A provider's own error.
@@ -822,9 +850,11 @@ def load_tasks(args: Args, held_out: bool) -> list[Task]:
     limits: dict[str, Any] = {"agent_seconds": (held_out and args.eval_agent_timeout) or args.agent_timeout}
     limits |= {"verifier_seconds": args.verifier_timeout, "cpus": args.sandbox_cpus}
     limits |= {"memory_mb": args.sandbox_memory_mb, "storage_mb": args.sandbox_storage_mb}
-    found = read_tasks(
-        source, split, held_out, args.task_variables, lambda t: sandbox.create(t, args.sandbox).check_task()
-    )
+
+    def check(task: Task) -> None:
+        sandbox.create(task, args.sandbox).check_task()
+
+    found = read_tasks(source, split, held_out, args.task_variables, check, for_oracle=args.oracle)
     say(f"{source}: {len(found):,} tasks")
     return [dataclasses.replace(task, **{name: value for name, value in limits.items() if value}) for task in found]
 
@@ -900,8 +930,9 @@ def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor, temperature: floa
         logits = logits_of(lm, hidden)
         return (logits if temperature == 1 else logits / temperature).log_softmax(-1).gather(-1, targets)
 
+    score = torch.compile(logprobs, dynamic=True) if getattr(lm, "is_compiled", False) else logprobs
     chunks = zip(hidden.split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
-    return torch.cat([checkpoint(logprobs, *chunk, use_reentrant=False) for chunk in chunks])
+    return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 class Policy(nn.Module):
@@ -928,8 +959,9 @@ class Policy(nn.Module):
 def with_our_attention(lm: Any) -> Any:
     from transformers import AttentionInterface
 
-    AttentionInterface.register(f"cleanpost{id(attention)}", attention)  # The registry is global; scripts are not.
-    lm.set_attn_implementation(f"cleanpost{id(attention)}")
+    name = f"cleanpost{id(attention)}"  # The registry is global; scripts are not.
+    AttentionInterface.register(name, torch.compiler.disable(attention))  # Or --compile would trace each layout anew.
+    lm.set_attn_implementation(name)
     return lm
 
 
@@ -965,7 +997,9 @@ def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: t
     lm = pretrained.empty_model(folder, load_config(folder))
     if args.activation_checkpointing:
         lm.gradient_checkpointing_enable({"use_reentrant": False})
-    root = wrap(lm)
+    root, lm.is_compiled = wrap(lm), args.compile
+    for layer in lm.model.layers if args.compile else []:  # The layers share one graph, for all lengths.
+        layer.forward = torch.compile(layer.forward, dynamic=True)
     for module in (*lm.model.layers, root):  # The root holds the embedding and the head, which may be one weight.
         shard(module, compute_dtype(args, device), args, device)
 
@@ -1055,8 +1089,10 @@ class VllmEngine:
     """vLLM in this very process, driven one step at a time."""
 
     def __init__(self, folder: Path, chat: Chat, seed: int, args: Args, device: torch.device) -> None:
-        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", RANK=str(dist.get_rank()))
         defaults = {"LOCAL_RANK": "0", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": "127.0.0.1"}
+        # Every engine rank is rank 0 to vLLM, so they would all read and write one cache of compiled code.
+        defaults["VLLM_CACHE_ROOT"] = str(storage.cache_folder() / f"vllm-{os.environ.get('RANK', 0)}")
+        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", RANK=str(dist.get_rank()))
         if device.type == "cpu":
             defaults |= {"TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         os.environ.update(defaults | dict(os.environ))
@@ -1201,6 +1237,11 @@ class TransformersEngine:
 
 
 # ---- Asynchrony: rank 0 hands out episodes, and each engine rank plays its share ----
+#
+#   trainers                  rank 0                          each engine rank
+#   Rollouts.publish  ----->  Dispatcher  -- Orders ------->  Worker: `play` in sandboxes, and an engine
+#   Rollouts.collect  <-----  (queues)    <- Report --------
+#                     ------- weights, over Roles.wire ---->
 
 
 class Report(NamedTuple):
@@ -1220,10 +1261,11 @@ class Orders(NamedTuple):
 class Worker:
     """An engine and its episodes. The engine has the main thread; the episodes, mostly waiting, share another."""
 
-    def __init__(self, folder: Path, chat: Chat, tasks: dict[bool, list[Task]], seed: int, args: Args) -> None:
+    def __init__(self, folder: Path, chat: Chat, tasks: dict[str, list[Task]], seed: int, args: Args) -> None:
         self.chat, self.tasks, self.args, self.device = chat, tasks, args, init_distributed(args.collective_timeout)
         self.engine = (VllmEngine if uses_vllm(args) else TransformersEngine)(folder, chat, seed, args, self.device)
-        self.version, self.seconds_waited, self.paused_at = -1, 0.0, math.inf
+        self.idle, self.paused, self.paused_at = 0.0, 0.0, math.inf  # Seconds with no episode, and between runs.
+        self.version, self.clock_lock = -1, threading.Lock()
         self.arrivals, self.requests = queue.SimpleQueue[Request](), dict[Request, None]()  # The latter in order.
         self.episodes, self.loop = list[Future[Episode]](), asyncio.new_event_loop()
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
@@ -1234,27 +1276,33 @@ class Worker:
 
     async def take_turns(self, box: Sandbox, episode: Episode) -> None:
         speak = speaker(episode, self.chat, self.arrivals.put, self.args)
-        await act(speak, box, self.chat.template, episode, self.args)
+        await act(speak, box, self.chat.template, episode, self.args, self.clock)
+
+    def clock(self) -> float:
+        """The agents' time. It stands still while this rank trains, or a long update would make them all late."""
+        with self.clock_lock:
+            return time.monotonic() if self.args.engine_ranks else min(time.monotonic(), self.paused_at) - self.paused
 
     def run(self, exchange: Callable[[Report], Orders]) -> Orders:
         """Play until told to pause. The sandboxes run on, and unfinished replies keep their tokens."""
-        self.seconds_waited += max(0, time.monotonic() - self.paused_at)
+        with self.clock_lock:
+            self.paused, self.paused_at = self.paused + max(0, time.monotonic() - self.paused_at), math.inf
         for request in self.requests:
             self.engine.add(request)
         while True:
             finished = [future for future in self.episodes if future.done()]
             self.episodes = [future for future in self.episodes if future not in finished]
             results = [future.result() for future in finished]  # An episode's bug is raised here.
-            orders = exchange(Report(results, self.version, self.engine.tokens_fed, self.seconds_waited))
+            orders = exchange(Report(results, self.version, self.engine.tokens_fed, self.idle + self.paused))
             if orders.pause:
                 break
             for blank in orders.start:
-                episode = play(self.take_turns, self.tasks[blank.held_out][blank.task], blank, self.args)
+                episode = play(self.take_turns, self.tasks[blank.split][blank.task], blank, self.args)
                 self.episodes.append(asyncio.run_coroutine_threadsafe(episode, self.loop))
             began = time.monotonic()
             while time.monotonic() - began < 0.05:
                 self.step()
-            self.seconds_waited += 0 if self.episodes else time.monotonic() - began
+            self.idle += 0 if self.episodes else time.monotonic() - began
         for request in self.requests:
             self.engine.remove(request)
         self.paused_at = time.monotonic()
@@ -1299,14 +1347,17 @@ class Dispatcher:
 
     def __init__(self, workers: int, shapes: Shapes, args: Args) -> None:
         self.shapes, self.args, self.changed = shapes, args, threading.Condition()
+        self.group_sizes = {"train": args.group_size, "eval": args.eval_samples or args.group_size}
         self.tasks = deque[int]()  # Of this epoch, not yet admitted.
         self.waiting = deque[Episode]()  # Admitted, and waiting for a sandbox.
-        self.running = dict[tuple[bool, int], Group]()  # The finished episodes of each unfinished group.
-        self.finished = {False: deque[Group](), True: deque[Group]()}  # By `held_out`, in order of completion.
+        self.running: dict[str, dict[int, Group]] = {"train": {}, "eval": {}}  # By task: its finished episodes.
+        self.finished = {"train": deque[Group](), "eval": deque[Group]()}  # In order of completion.
         self.inboxes, self.live = [list[Episode]() for _ in range(workers)], [0] * workers
         self.reports, self.heard = [Report([], -1, 0, 0.0)] * workers, [time.monotonic()] * workers
-        self.version, self.accepted, self.most_live, self.loading = -1, 0, 0, set[int]()
-        self.wanted, self.is_over, self.lost = (False, 0), False, ""
+        self.version, self.loading = -1, set[int]()  # The newest weights, and the workers that are waiting for them.
+        self.wanted_split, self.wanted_count = "train", 0
+        self.accepted, self.most_live, self.is_over, self.fault = 0, 0, False, ""
+        self.was_masked = deque[bool](maxlen=max(64, 8 * max(self.group_sizes.values())))  # Of the latest episodes.
 
     def exchange(self, worker: int, report: Report) -> Orders:
         with self.changed:
@@ -1314,10 +1365,7 @@ class Dispatcher:
             self.reports[worker], self.heard[worker] = report, time.monotonic()
             self.live[worker] -= len(report.finished)
             for episode in report.finished:
-                (group := self.running[episode.held_out, episode.task]).append(episode)
-                if len(group) == self.size(episode.held_out):
-                    self.finished[episode.held_out].append(self.running.pop((episode.held_out, episode.task)))
-                    self.accepted += not episode.held_out
+                self.accept(episode)
             if self.is_over:
                 return Orders([], "stop")
             if report.version < self.version:  # Before any new work, so that at S = 0 nothing is stale.
@@ -1329,22 +1377,32 @@ class Dispatcher:
             start, self.inboxes[worker] = self.inboxes[worker], []
             return Orders(start)
 
+    def accept(self, episode: Episode) -> None:
+        running = self.running[episode.split]
+        running[episode.task].append(episode)
+        if len(running[episode.task]) == self.group_sizes[episode.split]:
+            self.finished[episode.split].append(running.pop(episode.task))
+            self.accepted += episode.split == "train"
+        self.was_masked.append(episode.reward is None)
+        if episode.reward is None and sum(self.was_masked) > self.args.max_masked_share * (self.was_masked.maxlen or 0):
+            self.fault = (
+                f"{sum(self.was_masked)} of the last {len(self.was_masked)} episodes were masked (--max-masked-share), "
+                f"the latest for {episode.error}: {episode.note!r}. Check the sandbox and the tasks with --oracle"
+            )
+
     def hand_out(self) -> None:
-        running = sum(not held_out for held_out, _ in self.running)
-        for _ in range(min(len(self.tasks), capacity(self.version + 1, self.accepted, running, self.args))):
-            self.waiting.extend(self.new_group(self.tasks.popleft(), held_out=False))
+        room = capacity(self.version + 1, self.accepted, len(self.running["train"]), self.args)
+        for _ in range(min(room, len(self.tasks))):
+            self.waiting.extend(self.new_group(self.tasks.popleft(), "train"))
         while self.waiting and sum(self.live) < self.args.max_episodes:
             least_busy = self.live.index(min(self.live))
             self.inboxes[least_busy].append(self.waiting.popleft())
             self.live[least_busy] += 1
         self.most_live = max(self.most_live, sum(self.live))
 
-    def new_group(self, task: int, held_out: bool) -> Group:
-        self.running[held_out, task] = []
-        return [Episode(task, held_out)] * self.size(held_out)
-
-    def size(self, held_out: bool) -> int:
-        return (held_out and self.args.eval_samples) or self.args.group_size
+    def new_group(self, task: int, split: str) -> Group:
+        self.running[split][task] = []
+        return [Episode(task, split) for _ in range(self.group_sizes[split])]
 
     def announce(self, version: int, tasks: list[int]) -> None:
         """New weights are ready, and `tasks` may be admitted. Returns once the engine ranks are waiting for them."""
@@ -1354,70 +1412,42 @@ class Dispatcher:
             self.tasks.extend(tasks)
         self.wait_for(lambda: len(self.loading) == self.args.engine_ranks)
 
-    def want(self, held_out: bool, count: int) -> None:
+    def want(self, split: str, count: int) -> None:
         with self.changed:
-            self.wanted, self.heard = (held_out, count), [time.monotonic()] * len(self.heard)
-            for task in reversed(range(count) if held_out else []):  # An evaluation goes to the front.
-                self.waiting.extendleft(self.new_group(task, held_out))
+            self.wanted_split, self.wanted_count, self.heard = split, count, [time.monotonic()] * len(self.heard)
+            if split == "eval":  # It goes to the front of the queue.
+                for task in reversed(range(count)):
+                    self.waiting.extendleft(self.new_group(task, split))
 
     def has_enough(self) -> bool:
-        return len(self.finished[self.wanted[0]]) >= self.wanted[1]
+        return len(self.finished[self.wanted_split]) >= self.wanted_count
 
     def take(self) -> list[Group]:
         self.wait_for(self.has_enough)
         with self.changed:
-            return [self.finished[self.wanted[0]].popleft() for _ in range(self.wanted[1])]
+            return [self.finished[self.wanted_split].popleft() for _ in range(self.wanted_count)]
 
     def wait_for(self, condition: Callable[[], bool]) -> None:
         with self.changed:
-            while not condition():
-                self.check_workers()
+            while self.fault or not condition():
+                self.check()
                 self.changed.wait(1)
 
-    def check_workers(self) -> None:
-        if self.lost:
-            raise UserError(self.lost)
+    def check(self) -> None:
+        if self.fault:
+            raise UserError(self.fault)
         if time.monotonic() - min(self.heard) > self.args.engine_timeout:
             raise UserError(f"engine {np.argmin(self.heard)} has said nothing for {self.args.engine_timeout:g} s")
 
-    def serve(self, worker: int, link: Link) -> None:
+    def serve(self, worker: int, link: ranks.Link) -> None:
         try:
             while True:
                 link.send(orders := self.exchange(worker, link.receive()))
                 if orders.pause == "stop":
                     return
         except UserError as error:
-            self.lost = str(error)
+            self.fault = str(error)
             print(f"error: {error}", file=sys.stderr, flush=True)  # At once, since torchrun is about to end us.
-
-
-class Link:
-    """Objects between rank 0 and one worker. A wait may last for days, but ends at once if the other side dies."""
-
-    def __init__(self, store: Any, rank: int, is_leader: bool) -> None:
-        self.peer, self.name = (1, f"the engine on rank {rank}") if is_leader else (0, "the trainer on rank 0")
-        gloo: Any = dist.ProcessGroupGloo
-        self.group = gloo(dist.PrefixStore(f"link{rank}", store), 1 - self.peer, 2, timedelta(days=7))
-
-    def send(self, value: Any) -> None:
-        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        self.move(self.group.send, torch.tensor([len(data)]))
-        self.move(self.group.send, data)
-
-    def receive(self) -> Any:
-        size = int(self.move(self.group.recv, torch.zeros(1, dtype=torch.long)))
-        return pickle.loads(self.move(self.group.recv, torch.empty(size, dtype=torch.uint8)).numpy().tobytes())
-
-    def move(self, operation: Callable, tensor: Tensor) -> Tensor:
-        try:
-            operation([tensor], self.peer, 0).wait()
-        except RuntimeError as error:
-            raise UserError(f"{self.name} has died; its own output or the system's log may say why") from error
-        return tensor
-
-    def exchange(self, report: Report) -> Orders:
-        self.send(report)
-        return self.receive()
 
 
 class Roles:
@@ -1429,12 +1459,14 @@ class Roles:
             raise UserError(f"--engine-ranks {args.engine_ranks} leaves none of the {world} ranks to train")
         self.is_trainer, self.workers = self.rank < trainers, range(trainers if args.engine_ranks else 0, world)
         store = dist.PrefixStore(ranks.once(lambda: uuid.uuid4().hex), dist.distributed_c10d._get_default_store())
-        self.links = {r: Link(store, r, self.rank == 0) for r in self.workers if r != 0 and self.rank in (0, r)}
+        others = {0: "the trainer on rank 0"} | {rank: f"the engine on rank {rank}" for rank in self.workers if rank}
+        peers = [rank for rank in others if rank] if self.rank == 0 else [0] if self.rank in others else []
+        self.links = {peer: ranks.Link(store, self.rank, peer, others[peer]) for peer in peers}
         if not args.engine_ranks:
             return
         device, timeout = init_distributed(args.collective_timeout), timedelta(seconds=args.collective_timeout)
         backend = dist.get_backend()
-        dist.destroy_process_group()
+        dist.destroy_process_group()  # The launch's own, which all ranks shared while they read the tasks.
         name, rank, size = ("trainers", self.rank, trainers) if self.is_trainer else (f"engine{self.rank}", 0, 1)
         dist.init_process_group(
             backend, store=dist.PrefixStore(name, store), rank=rank, world_size=size, timeout=timeout
@@ -1452,7 +1484,7 @@ class Roles:
 def serve_as_engine(worker: Worker, roles: Roles) -> None:
     """All that an engine rank does."""
     dtype, device = compute_dtype(worker.args, worker.device), worker.device
-    while (orders := worker.run(roles.links[roles.rank].exchange)).pause == "load":
+    while (orders := worker.run(roles.links[0].ask)).pause == "load":
         empty = ((name, torch.empty(shape, dtype=dtype, device=device)) for name, shape in orders.shapes)
         worker.load(((name, roles.broadcast(tensor)) for name, tensor in empty), orders.version)
 
@@ -1481,20 +1513,20 @@ class Rollouts:
             if self.roles.rank == 0:
                 self.roles.broadcast(weight.contiguous())
 
-    def collect(self, held_out: bool, count: int) -> list[Group]:
+    def collect(self, split: str, count: int) -> list[Group]:
         """The next groups to finish, on rank 0. The other ranks wait with no time limit, and get none."""
         groups: list[Group] = []
-        ranks.once(lambda: self.dispatcher.want(held_out, count))
+        ranks.once(lambda: self.dispatcher.want(split, count))
         if self.worker is not None:  # It is this rank's turn to sample.
             self.worker.load(self.weights(), self.version)
-            self.worker.run(self.roles.links[self.roles.rank].exchange if self.roles.rank else self.exchange_locally)
+            self.worker.run(self.roles.links[0].ask if self.roles.rank else self.exchange_locally)
             self.worker.engine.sleep()
             ranks.on_every_rank(torch.cuda.empty_cache)
         ranks.once(lambda: groups.extend(self.dispatcher.take()))
         return groups
 
     def exchange_locally(self, report: Report) -> Orders:
-        self.dispatcher.check_workers()
+        self.dispatcher.check()
         return self.dispatcher.exchange(0, report)
 
     def costs(self) -> tuple[int, dict[str, float]]:
@@ -1508,9 +1540,9 @@ class Rollouts:
         self.dispatcher.is_over = True
         ranks.once(lambda: None)  # So that the report below finds it set.
         if self.worker is not None and self.roles.rank != 0:
-            self.worker.run(self.roles.links[self.roles.rank].exchange)
+            self.worker.run(self.roles.links[0].ask)
         for thread in self.threads:
-            thread.join()
+            thread.join(self.dispatcher.args.engine_timeout)
 
 
 # ---- Training and evaluation ----
@@ -1579,21 +1611,18 @@ def train_step(
 ) -> tuple[dict[str, float], list[Group]]:
     """Wait for B groups, and learn from them. The groups and most of the metrics are only on rank 0."""
     began, share = time.perf_counter(), list[Any]([None])
-    groups = rollouts.collect(held_out=False, count=args.batch_size)
+    groups = rollouts.collect("train", args.batch_size)
     waited, shares = time.perf_counter() - began, deal(groups, step, args) if groups else None
     dist.scatter_object_list(share, shares, group=ranks.patient_group())
     learnt, computed = learn(policy, optimizer, share[0], args, device)
     # A group is as old as its first sampled token, however long it queued before that.
     ages = [step - 1 - min((e.versions[0][0] for e in group if e.versions), default=step - 1) for group in groups]
     spanning = sum(first != last for group in groups for episode in group for first, last in episode.versions)
-    metrics = (
-        summary(groups) | learnt | {"staleness": sum(ages) / args.batch_size, "staleness_max": max(ages, default=0)}
-    )
-    metrics = {f"train/{name}": value for name, value in (metrics | {"spanning_replies": spanning}).items()}
+    metrics = summary(groups) | learnt | {"spanning_replies": spanning}
+    metrics |= {"staleness": sum(ages) / args.batch_size, "staleness_max": max(ages, default=0)}
     sampled, costs = rollouts.costs()
-    return metrics | performance(began, computed + sampled, device) | costs | {
-        "perf/trainer_wait_seconds": waited
-    }, groups
+    costs |= performance(began, computed + sampled, device) | {"perf/trainer_wait_seconds": waited}
+    return {f"train/{name}": value for name, value in metrics.items()} | costs, groups
 
 
 def summary(groups: list[Group]) -> dict[str, float]:
@@ -1617,36 +1646,17 @@ def summary(groups: list[Group]) -> dict[str, float]:
 
 
 def readable(groups: list[Group], tasks: list[Task], split: str, in_full: int) -> list[dict[str, Any]]:
-    return [
+    """A record of each episode, with the messages of the first few groups. Warns of the masked ones, by task."""
+    records = [
         {"split": split, "task": tasks[e.task].name, "path": tasks[e.task].path, "reward": e.reward, "error": e.error}
-        | {"note": e.note, "advantage": e.advantage, "versions": e.versions, "messages": e.messages * (index < in_full)}
+        | {"note": e.note, "advantage": e.advantage, "versions": e.versions}
+        | {"messages": e.messages if index < in_full else []}
         for index, group in enumerate(groups)
         for e in group
     ]
-
-
-class Watch:
-    """Stops a run that can no longer learn, before its tasks are counted as done."""
-
-    def __init__(self, tasks: list[Task], args: Args) -> None:
-        self.tasks, self.args, self.skipped = tasks, args, 0
-        self.latest = deque[Episode | None](maxlen=max(64, args.batch_size * args.group_size))  # The masked, or None.
-
-    def check(self, groups: list[Group], skipped: bool) -> list[int]:
-        """Returns the tasks that are done."""
-        episodes = list(itertools.chain(*groups))
-        if masked := Counter(f"{self.tasks[e.task].path} ({e.error})" for e in episodes if e.reward is None):
-            warn("masked: " + ", ".join(f"{count} of {what}" for what, count in masked.most_common(10)))
-        self.latest.extend(episode if episode.reward is None else None for episode in episodes)
-        if len(lost := list(filter(None, self.latest))) > self.args.max_masked_share * int(self.latest.maxlen or 0):
-            raise UserError(
-                f"{len(lost)} of the last {len(self.latest)} episodes were masked (--max-masked-share), the latest for "
-                f"{lost[-1].error}: {lost[-1].note!r}. Check the sandbox and the tasks with --oracle"
-            )
-        if (count := (self.skipped + 1) * skipped) == 3:
-            raise UserError("the gradient was not finite in 3 steps in a row")
-        self.skipped = count
-        return [group[0].task for group in groups]
+    if masked := Counter(f"{r['path']} ({r['error']})" for r in records if r["reward"] is None):
+        warn("masked: " + ", ".join(f"{count} of {what}" for what, count in masked.most_common(10)))
+    return records
 
 
 @functools.lru_cache(maxsize=1)
@@ -1666,7 +1676,7 @@ def train(
     worker: Worker | None,
     roles: Roles,
     chat: Chat,
-    tasks: dict[bool, list[Task]],
+    tasks: dict[str, list[Task]],
     total: int,
     args: Args,
     device: torch.device,
@@ -1683,14 +1693,14 @@ def train(
     optimizer = make_optimizer(policy, args)
 
     state = nn.ModuleDict({"policy": policy})  # With the epoch's finished tasks, so that both are saved or neither.
-    state.trained = trained = nn.Parameter(torch.zeros(len(tasks[False]), dtype=torch.bool), requires_grad=False)
-    listing = json.dumps([(task.path, task.instruction) for task in tasks[False]])
+    state.trained = trained = nn.Parameter(torch.zeros(len(tasks["train"]), dtype=torch.bool), requires_grad=False)
+    listing = json.dumps([(task.path, task.instruction) for task in tasks["train"]])
     identity = {"model": pretrained.fingerprint(folder), "data": hashlib.sha256(listing.encode()).hexdigest()[:16]}
     identity |= {name: getattr(args, name) for name in ("batch_size", "seed")}
     resumed = store.resume(state, optimizer, identity, total) if args.resume else None
-    logger, watch = Logger(args, total, resumed), Watch(tasks[False], args)
+    logger, skipped = Logger(args, total, resumed), 0
     steps_per_epoch = max(1, len(trained) // args.batch_size)
-    evaluations = due_steps(args.eval_every, args.eval_at_start, steps_per_epoch, total) if tasks[True] else set()
+    evaluations = due_steps(args.eval_every, args.eval_at_start, steps_per_epoch, total) if tasks["eval"] else set()
     saves = set() if args.eval_only else due_steps(args.save_every, args.save_at_start, steps_per_epoch, total)
 
     def export(step: int, name: str) -> None:
@@ -1706,17 +1716,19 @@ def train(
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(step - 1, total, args.lr, args.warmup_ratio, args.lr_schedule)
             metrics, groups = train_step(policy, optimizer, rollouts, step, args, device)
-            trained[ranks.once(functools.partial(watch.check, groups, metrics["train/skipped"] > 0))] = True
+            if (skipped := skipped + 1 if metrics["train/skipped"] else 0) == 3:
+                raise UserError("the gradient was not finite in 3 steps in a row")
+            trained[ranks.once(functools.partial(list, [group[0].task for group in groups]))] = True
             if ends_epoch := step % steps_per_epoch == 0:  # Nothing is under way: only whole batches were admitted.
                 trained.zero_()
             began = time.perf_counter()
             rollouts.publish(step, tasks_to_admit(step, total, trained, args) if ends_epoch else [])
             metrics |= {"perf/publish_seconds": time.perf_counter() - began, "train/epoch": step / steps_per_epoch}
-            samples = readable(groups, tasks[False], "train", args.logged_tasks)
+            samples = readable(groups, tasks["train"], "train", args.logged_tasks)
         if step in evaluations:
-            groups = rollouts.collect(held_out=True, count=len(tasks[True]))
+            groups = rollouts.collect("eval", len(tasks["eval"]))
             metrics |= {f"eval/{name}": value for name, value in summary(groups).items()}
-            samples += readable(groups, tasks[True], "eval", len(groups))
+            samples += readable(groups, tasks["eval"], "eval", len(groups))
         if metrics:
             logger.samples(step, samples)
             logger.log(step, metrics)
@@ -1762,20 +1774,27 @@ def main(args: Args) -> None:
     device = init_distributed(args.collective_timeout)
 
     # Whatever is wrong with the tasks or the sandbox is found, by all ranks together, before any weights are fetched.
-    tasks = {True: load_tasks(args, held_out=True) if args.eval_data and not args.oracle else []}
-    tasks[False] = [] if args.eval_only else load_tasks(args, held_out=False)
-    example = (tasks[False] or tasks[True])[0]
+    tasks = {"eval": load_tasks(args, held_out=True) if args.eval_data and not args.oracle else []}
+    tasks["train"] = [] if args.eval_only else load_tasks(args, held_out=False)
+    example = (tasks["train"] or tasks["eval"])[0]
     if args.sandbox == "local":
-        warn("the local sandbox ignores FROM and has no network: tasks get this machine's programs")
+        warn(
+            "the local sandbox ignores FROM and has no network: tasks get this machine's programs, and its RAM as disk"
+        )
     if args.oracle:
         ranks.on_every_rank(sandbox.create(example, args.sandbox).check_host)
-        return None if args.dry_run else run_oracle(tasks[False], args)
+        return None if args.dry_run else run_oracle(tasks["train"], args)
     folder = storage.fetch_model(str(args.model), weights=False)
-    chat, (steps_per_epoch, left_out) = Chat(folder, args), divmod(len(tasks[False]), args.batch_size)
+    chat, (steps_per_epoch, left_out) = Chat(folder, args), divmod(len(tasks["train"]), args.batch_size)
     if steps_per_epoch == 0 and not args.eval_only:
         raise UserError(f"{args.data} has {left_out} tasks, fewer than --batch-size {args.batch_size}")
     total = 0 if args.eval_only else args.max_steps or args.epochs * steps_per_epoch
-    prompt = chat.user_turn(chat.template.format(instruction=example.instruction, terminal_state=SCREEN).strip(), None)
+    for task in itertools.chain(*tasks.values()):
+        if (length := len(chat.opening(task))) >= chat.max_length:
+            raise UserError(
+                f"{task.path}: its first prompt has {length:,} tokens, and --max-length is {chat.max_length}"
+            )
+    prompt = chat.opening(example)
     say(f"--- the first prompt, of {len(prompt)} tokens before the screen ---\n{chat.tokenizer.decode(prompt)}⟦…⟧")
     engine = "vLLM" if uses_vllm(args) else "transformers"
     say(f"{total} steps, {steps_per_epoch} to an epoch, which leaves out {left_out} tasks; sampling with {engine}")

@@ -14,11 +14,17 @@ from common import UserError
 
 CONTEXT = "/.context"  # Where the steps expect the Dockerfile's folder.
 WITHOUT_EFFECT = ("CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME")  # On an episode.
-INSTALLS = re.compile(
-    r"\b(apt(-get)?|apk|dnf|yum|pip3?|npm|gem|conda|cargo|uv)\s+(-\S+\s+)*(install|add|update|sync)\b|\b(curl|wget) "
+# Commands that cannot work in the local sandbox, where they begin a command. Others are found out by --oracle.
+HOPELESS = re.compile(
+    r"""(?:^|[;&|(]|\bsudo|-m)\s*(?:\w+=\S*\s+)*(
+        (?:apt|apt-get|apk|dnf|yum|pip3?|npm|yarn|gem|bundle|conda|cargo|go|uv|uv\ pip)\s+(?:-\S+\s+)*
+        (?:install|add|update|sync|ci|get) | git\ clone | curl | wget | useradd | adduser
+    )\b""",
+    re.VERBOSE | re.MULTILINE,
 )
+QUOTED = "'[^']*'|\"[^\"]*\""
 READ_ONLY = re.compile(r"/(usr|s?bin|lib|lib64)(/|$)")
-HEREDOC = re.compile(r"""'[^']*'|"[^"]*"|(?<![<\w])<<-?\s*["']?([A-Za-z_]\w*)["']?""")  # Quoted text is passed over.
+HEREDOC = re.compile(QUOTED + r"""|\(\(.*?\)\)|(?<![<\w])<<-?\s*["']?([A-Za-z_]\w*)["']?""")  # Not in quotes or sums.
 VARIABLE = re.compile(r"""(\\.|'[^']*')|"((?:\\.|[^"\\])*)"|(\$\{[^}]*\}|\$\w+)""")
 
 
@@ -31,7 +37,8 @@ class Instruction(NamedTuple):
 @dataclass
 class Build:
     variables: dict[str, str]
-    workdir: str = "/app"  # The usual one. The image, which may set another, is not at hand.
+    workdir: str = "/app"  # Until a WORKDIR: the usual one, since the image is not at hand.
+    shell: list[str] = field(default_factory=lambda: ["sh", "-c"])
     steps: list[tuple[Instruction, str]] = field(default_factory=list)  # With the shell command for each.
     entrypoint: list[str] = field(default_factory=list)
 
@@ -49,6 +56,8 @@ def instructions(path: Path) -> Iterator[Instruction]:
                 text += f"\n{body}"
                 if body.strip() == end:
                     break
+            else:
+                raise UserError(f"Dockerfile, line {number}: the heredoc {end} never ends")
         yield Instruction(number, word.upper(), text)
 
 
@@ -79,14 +88,18 @@ def _command(instruction: Instruction, build: Build, arguments: dict[str, str], 
     if text.startswith("--") and word != "FROM" and word not in WITHOUT_EFFECT:
         raise UserError(f"the option {text.split()[0]}")
     if word == "RUN":
-        if INSTALLS.search(text):
-            raise UserError("installing or downloading")
-        script = re.fullmatch(r"<<-?\S+\n(.*)\n.*?", text, re.DOTALL)  # A bare heredoc is itself the script.
-        return shlex.join(_as_list(text) or ["sh", "-c", script[1] if script else text])
+        bare = re.fullmatch(r"<<-?\S+\n(.*)\n.*?", text, re.DOTALL)  # Such a heredoc is itself the script.
+        script = bare[1] if bare else text
+        if hopeless := HOPELESS.search(re.sub(QUOTED, "", script if bare else script.partition("\n")[0])):
+            raise UserError(f"running {hopeless[1]}")
+        if script.startswith("#!"):
+            raise UserError("a heredoc with an interpreter of its own")
+        return shlex.join(_as_list(text) or [*build.shell, script])
     if word in ("COPY", "ADD"):
         return _copy(word, _as_list(text) or _words(text, known), build.workdir, context)
     if word == "WORKDIR":
-        build.workdir = posixpath.normpath(posixpath.join(build.workdir, " ".join(_words(text, known))))
+        base = build.workdir if any(earlier.word == "WORKDIR" for earlier, _ in build.steps) else "/"
+        build.workdir = posixpath.normpath(posixpath.join(base, " ".join(_words(text, known))))
         if READ_ONLY.match(build.workdir):
             raise UserError(f"working in the read-only {build.workdir}")
         build.steps.append((instruction, shlex.join(["mkdir", "-p", build.workdir])))
@@ -100,7 +113,9 @@ def _command(instruction: Instruction, build: Build, arguments: dict[str, str], 
                 (build.variables if word == "ENV" else arguments)[name] = value
     elif word == "ENTRYPOINT":
         build.entrypoint = [] if text == "[]" else _as_list(text) or ["sh", "-c", text]
-    elif word not in ("FROM", *WITHOUT_EFFECT) and (word, text) not in (("USER", "root"), ("USER", "0")):
+    elif word == "SHELL":
+        build.shell = _as_list(text) or build.shell
+    elif word not in ("FROM", *WITHOUT_EFFECT) and not (word == "USER" and text.partition(":")[0] in ("root", "0")):
         raise UserError("another user" if word == "USER" else "this instruction")
     return None
 

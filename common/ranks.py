@@ -11,6 +11,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 
 from common import UserError
@@ -69,3 +70,33 @@ def node_ranks() -> list[int]:
     """The ranks on this node. Collective."""
     first = rank() - local_rank()
     return [other for other, its_first in enumerate(on_every_rank(lambda: first)) if its_first == first]
+
+
+class Link:
+    """Objects between two ranks, outside any default group. A wait may last for days, but ends if the peer dies."""
+
+    def __init__(self, store: dist.Store, own_rank: int, peer_rank: int, peer_name: str) -> None:
+        self._peer, self._peer_name = int(peer_rank > own_rank), peer_name
+        gloo: Any = dist.ProcessGroupGloo
+        store = dist.PrefixStore(f"link{sorted((own_rank, peer_rank))}", store)
+        self._group = gloo(store, 1 - self._peer, 2, timedelta(days=7))
+
+    def send(self, value: Any) -> None:
+        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        self._move(self._group.send, torch.tensor([len(data)]))
+        self._move(self._group.send, data)
+
+    def receive(self) -> Any:
+        size = int(self._move(self._group.recv, torch.zeros(1, dtype=torch.long)))
+        return pickle.loads(self._move(self._group.recv, torch.empty(size, dtype=torch.uint8)).numpy().tobytes())
+
+    def ask(self, value: Any) -> Any:
+        self.send(value)
+        return self.receive()
+
+    def _move(self, operation: Callable, tensor: torch.Tensor) -> torch.Tensor:
+        try:
+            operation([tensor], self._peer, 0).wait()
+        except RuntimeError as error:
+            raise UserError(f"{self._peer_name} has died; its own output or the system's log may say why") from error
+        return tensor

@@ -46,7 +46,12 @@ class Task:
 
 
 def read_tasks(
-    source: str, split: str | None, held_out: bool, allowed_variables: Sequence[str], check: Callable[[Task], None]
+    source: str,
+    split: str | None,
+    held_out: bool,
+    allowed_variables: Sequence[str],
+    check: Callable[[Task], None],
+    for_oracle: bool = False,
 ) -> list[Task]:
     """The tasks of a folder, a Parquet file, an S3 prefix or a hub data set, sorted. Collective.
 
@@ -66,7 +71,7 @@ def read_tasks(
         tasks, faults = [], []
         for path, folder in sorted(folders.items()):
             try:
-                tasks.append(_read_task(path, folder, allowed_variables))
+                tasks.append(_read_task(path, folder, allowed_variables, for_oracle))
                 check(tasks[-1])
             except (UserError, OSError, ValueError) as error:
                 faults.append(f"\n  {path}: {error}")
@@ -152,7 +157,7 @@ def _check_size(size: int, files: int) -> None:
 # ---- One task ----
 
 
-def _read_task(path: str, folder: Path, allowed_variables: Sequence[str]) -> Task:
+def _read_task(path: str, folder: Path, allowed_variables: Sequence[str], for_oracle: bool) -> Task:
     _check_files(folder)
     try:
         toml = folder / "task.toml"
@@ -186,7 +191,8 @@ def _read_task(path: str, folder: Path, allowed_variables: Sequence[str]) -> Tas
     network = get("environment.network_mode", str, "public" if internet else "no-network")
     if network not in ("public", "no-network", "allowlist"):
         raise UserError(f"task.toml: environment.network_mode must be public, no-network or allowlist, not {network!r}")
-    users = {str(get(f"{phase}.user", object, "root")) for phase in ("agent", "verifier")}
+    phases = "agent", "verifier"
+    users = {str(get(f"{phase}.user", object, "root")) for phase in phases}
     needs = {
         "steps": get("steps", list),
         "MCP servers": get("environment.mcp_servers", list),
@@ -194,7 +200,7 @@ def _read_task(path: str, folder: Path, allowed_variables: Sequence[str]) -> Tas
         "Windows": get("environment.os", str, "linux").lower() != "linux",
         "a separate verifier": get("verifier.environment_mode", str) == "separate" or get("verifier.environment", dict),
         "other users": users - {"root", "0"},
-        "a network mode per phase": get("agent.network_mode", str) or get("verifier.network_mode", str),
+        "a network mode per phase": any(get(f"{phase}.network_mode", str, network) != network for phase in phases),
         "compose": any((folder / "environment").glob("docker-compose.y*ml")),
         "GPUs": get("environment.gpus", float) or get("environment.tpu", object),
         "a network allowlist": network == "allowlist",
@@ -212,7 +218,7 @@ def _read_task(path: str, folder: Path, allowed_variables: Sequence[str]) -> Tas
         start_seconds=get("environment.build_timeout_sec", float, 600),
         variables=variables("environment"),
         verifier_variables=variables("verifier"),
-        solution_variables=variables("solution"),
+        solution_variables=variables("solution") if for_oracle else {},
         image=get("environment.docker_image", str),
         workdir=get("environment.workdir", str),
         has_network=network != "no-network",

@@ -1,6 +1,7 @@
 """Scripted agents in real sandboxes and terminals, and every way in which an episode can fail."""
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -73,6 +74,20 @@ def test_keys_are_pressed_and_any_text_is_typed_as_it_is(tmp_path):
 def test_leaving_or_killing_the_shell_is_an_ordinary_end(ending, tmp_path):
     episode, seen = play(tmp_path, [reply(f"touch done; {ending}\n", "echo unheard\n")])
     assert (episode.reward, episode.error, len(seen)) == (1, None, 1)
+
+
+def test_freezing_the_terminal_or_filling_the_disk_does_not_pass_for_an_outage(tmp_path):
+    frozen, _ = play(tmp_path, [reply("sleep 0.1; kill -STOP -1\n")], sandbox_timeout=2)
+    assert (frozen.reward, frozen.error) == (0, None)
+    nearly_full = "cat /dev/zero > full; truncate -s -4096 full\n"  # Room for the tests, and none for their reward.
+    full, _ = play(tmp_path, [reply(nearly_full, duration=1), *DONE], sandbox_storage_mb=1)
+    assert (full.reward, full.error) == (0, "SandboxBrokenError")
+
+
+def test_passing_through_to_a_verifier_that_gives_no_verdict_scores_zero(tmp_path):
+    settings = {"agent_timeout": 0.5, "error_treatments": {"AgentTimeoutError": "passthrough"}}
+    episode, _ = play(tmp_path, [reply("", duration=50)], {"tests/test.sh": "true"}, **settings)
+    assert (episode.reward, episode.error, len(episode.sampled)) == (0, "AgentTimeoutError", 1)
 
 
 def test_the_turn_limit_is_an_ordinary_end_and_background_jobs_meet_the_verifier(tmp_path):
@@ -204,7 +219,10 @@ def test_64_episodes_at_once(tmp_path):
 DOCKERFILE = """FROM ubuntu:24.04
 ARG PLACE=work
 ENV GREETING="two words" PATH=/opt/bin:$PATH
-WORKDIR /srv
+USER root:root
+SHELL ["/bin/bash", "-c"]
+RUN [[ $((1 << n)) == 1 ]] || echo "curl failed"
+WORKDIR srv
 WORKDIR $PLACE
 COPY data/ in/
 COPY ["a file.txt", "renamed"]
@@ -214,6 +232,7 @@ RUN chmod +x /opt/bin/serve.sh && \\
     echo "$GREETING $PLACE" > said
 RUN cat > note <<'END'
 # $kept
+pip install it
 END
 ENTRYPOINT ["serve.sh"]
 CMD ["bash"]
@@ -226,7 +245,7 @@ BUILT = {
     "task.toml": "[environment]\nallow_internet = false\nenv = {OURS = \"it's\"}\n[solution.env]\nKEY = 'k'\n"
     "[environment.healthcheck]\ncommand = 'test -f /tmp/ready'\ninterval_sec = 0.2\nretries = 50",
     "solution/solve.sh": "echo $PWD $GREETING $OURS $KEY $(cat in/deep/one renamed said note /tmp/ready) > out; exit 1",
-    "tests/expected": "/srv/work two words it's k 1 2 two words work # $kept up\n",
+    "tests/expected": "/srv/work two words it's k 1 2 two words work # $kept pip install it up\n",
     "tests/test.sh": "diff out /tests/expected; echo $(($? == 0)) > /logs/verifier/reward.txt",
 }
 
@@ -245,10 +264,23 @@ def test_the_oracle_needs_no_model(tmp_path, capsys):
     assert (output.count("ignores FROM"), "1 of 3 reference solutions pass" in output) == (1, True)
 
 
-def test_output_past_the_limit_is_cut_and_a_full_disk_is_the_agent_s_fault(tmp_path):
+def test_output_past_the_limit_is_cut(tmp_path):
     async def flood(box):
         assert len((await box.exec("head -c 20000000 /dev/zero")).stdout) == sandbox.OUTPUT_BYTES
-        return reply("cat /dev/zero > full\n", duration=1)
+        return reply("touch done\n")
 
-    episode, _ = play(tmp_path, [flood, *DONE], sandbox_storage_mb=1)
-    assert (episode.reward, episode.error) == (0, "SandboxBrokenError")
+    assert play(tmp_path, [flood, *DONE])[0].reward == 1
+
+
+def test_a_sandbox_can_be_stopped_at_any_moment_of_its_start(tmp_path):
+    (task,) = rl.load_tasks(rl.Args("unread", data=str(write_task(tmp_path))), held_out=False)
+
+    async def interrupted(seconds):
+        box = sandbox.create(task, "local")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(box.start(), seconds)
+        await asyncio.wait_for(box.stop(), 10)
+
+    for milliseconds in range(1, 25):
+        asyncio.run(interrupted(milliseconds / 1000))
+    assert not [child for child in psutil.Process().children(recursive=True) if child.name() == "bwrap"]

@@ -146,10 +146,12 @@ def test_the_dispatcher_keeps_its_limits_and_loses_nothing(staleness, seed):
     dispatcher.tasks.extend(range(20))
     for step in range(1, 11):
         dispatcher.version = step - 1
-        dispatcher.want(False, 2)
+        dispatcher.want("train", 2)
         while not dispatcher.has_enough():
             rng.shuffle(held[worker := rng.randrange(3)])
             finished, held[worker] = held[worker][:1], held[worker][1:]
+            for episode in finished:
+                episode.reward = 0
             held[worker] += dispatcher.exchange(worker, rl.Report(finished, step - 1, 0, 0)).start
             started |= {episode.task for episode in held[worker]}
             assert len(started) <= 2 * (step + staleness)

@@ -9,6 +9,7 @@ import json
 import pickle
 import subprocess
 import threading
+import time
 import uuid
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -134,7 +135,7 @@ def test_a_reply_spans_an_update_and_each_token_keeps_its_own_logprob(with_vllm)
 
 
 def test_vllm_refuses_log_probs_that_it_cannot_report(base):
-    with pytest.raises(UserError, match="cannot report log-probs|not installed"):
+    with pytest.raises(UserError, match=r"cannot report log-probs|not installed"):
         run(rl, **base | {"engine": "vllm", "temperature": 0.7, "top_p": 0.9, "dry_run": True})
 
 
@@ -193,7 +194,7 @@ def test_one_failure_in_a_group_and_flat_groups_cost_no_pass(base, device):
 
     def episode(reward, sampled):
         logprobs = np.full(sampled, -11, np.float32)
-        return rl.Episode(0, False, np.arange(9), np.arange(1, 1 + sampled), logprobs, reward=reward)
+        return rl.Episode(0, "train", np.arange(9), np.arange(1, 1 + sampled), logprobs, reward=reward)
 
     groups = [[episode(1, 3), episode(0, 0), episode(None, 0), episode(0, 5)], [episode(1, 4), episode(1, 8)]]
     args, results = arguments(rl, **base), []
@@ -209,7 +210,7 @@ def test_one_failure_in_a_group_and_flat_groups_cost_no_pass(base, device):
 
 
 def test_a_gradient_that_is_not_finite_is_skipped(base, device):
-    args, episode = arguments(rl, **base), rl.Episode(0, False, np.arange(3), np.array([2]), np.array([np.nan]))
+    args, episode = arguments(rl, **base), rl.Episode(0, "train", np.arange(3), np.array([2]), np.array([np.nan]))
     episode.advantage, policy = 1, rl.load_sharded(base["model"], rl.Policy, args, device)
     before = copy.deepcopy([pretrained.whole(p, torch.float32) for p in policy.parameters()])
     assert rl.learn(policy, rl.make_optimizer(policy, args), [(episode, 1)], args, device)[0]["skipped"] == 1
@@ -218,10 +219,24 @@ def test_a_gradient_that_is_not_finite_is_skipped(base, device):
     )
 
 
+def test_the_time_that_a_rank_spends_training_is_not_the_agent_s(base):
+    args = arguments(rl, **base, agent_timeout=2)
+    tasks = {"train": rl.load_tasks(args, held_out=False)}
+    worker, reports = rl.Worker(base["model"], rl.Chat(base["model"], args), tasks, 0, args), []
+    worker.load(iter(AutoModelForCausalLM.from_pretrained(base["model"]).state_dict().items()), 0)
+    worker.engine.step, step = list, worker.engine.step  # No token is written before the pause.
+    worker.run(lambda _: rl.Orders([] if worker.episodes else [rl.Episode(0)], "train" if worker.requests else None))
+    time.sleep(2.5)
+    worker.engine.step = step
+    worker.run(lambda report: reports.extend(report.finished) or rl.Orders([], "stop" if reports else None))
+    worker.stop_episodes()
+    assert (reports[0].error, len(reports[0].versions)) == (None, 2)
+
+
 def test_a_run_in_which_nearly_all_is_masked_stops(base, tmp_path):
     data = write_tasks(tmp_path / "tasks", 2, {"tests/test.sh": "echo pytest: not found"})
     settings = base | {"data": data, "group_size": 4, "max_turns": 1, "max_masked_share": 0.2}
-    with pytest.raises(UserError, match="16 of the last 16 episodes were masked.*pytest: not found"):
+    with pytest.raises(UserError, match=r"of the last 1. episodes were masked.*pytest: not found"):
         run(rl, **settings, output_dir=tmp_path / "run")
 
 
@@ -308,7 +323,9 @@ def test_exports_go_to_the_hub_on_request(base, tmp_path, monkeypatch):
         assert f"checkpoints/step_{step}/model.safetensors".encode() in body
 
 
-def test_too_few_tasks_and_too_many_engines_are_refused(base, tmp_path):
+def test_what_cannot_work_is_refused_at_the_start(base, tmp_path):
+    with pytest.raises(UserError, match=r"task0: its first prompt has \d+ tokens, and --max-length is 20"):
+        run(rl, **base | {"max_length": 20}, output_dir=tmp_path)
     with pytest.raises(UserError, match="7 tasks, fewer than --batch-size 8"):
         run(rl, **base | {"batch_size": 8}, output_dir=tmp_path)
     with pytest.raises(UserError, match="leaves none of the 1 ranks to train"):
