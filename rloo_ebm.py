@@ -259,6 +259,9 @@ class Args:
     wandb_name: str | None = None
     """W&B run name."""
 
+    compile: bool = False
+    """Compile each layer and the head: faster steps on a GPU, after a minute or so of compiling."""
+
     def __post_init__(self) -> None:
         sizes = "row_length max_rows first_anchor stride rollout_length batch_size epochs max_steps micro_batch_size"
         sizes += " shard_size log_every eval_rows rl_horizon ce_horizon kl_horizon unit_test_problems benchmark_samples"
@@ -632,8 +635,9 @@ def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor, temperature: floa
         logits = logits_of(lm, hidden)
         return (logits if temperature == 1 else logits / temperature).log_softmax(-1).gather(-1, targets)
 
+    score = torch.compile(logprobs, dynamic=True) if getattr(lm, "is_compiled", False) else logprobs
     chunks = zip(hidden.split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
-    return torch.cat([checkpoint(logprobs, *chunk, use_reentrant=False) for chunk in chunks])
+    return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 class Network(nn.Module):
@@ -782,8 +786,9 @@ class Models(nn.Module):
 def with_our_attention(lm: Any) -> Any:
     from transformers import AttentionInterface
 
-    AttentionInterface.register(f"cleanpost{id(attention)}", attention)  # The registry is global; scripts are not.
-    lm.set_attn_implementation(f"cleanpost{id(attention)}")
+    name = f"cleanpost{id(attention)}"  # The registry is global; scripts are not.
+    AttentionInterface.register(name, torch.compiler.disable(attention))  # Or --compile would trace each layout anew.
+    lm.set_attn_implementation(name)
     return lm
 
 
@@ -819,7 +824,9 @@ def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: t
     lm = pretrained.empty_model(folder, load_config(folder))
     if args.activation_checkpointing:
         lm.gradient_checkpointing_enable({"use_reentrant": False})
-    root = wrap(lm)
+    root, lm.is_compiled = wrap(lm), args.compile
+    for layer in lm.model.layers if args.compile else []:  # The layers share one graph, for all lengths.
+        layer.forward = torch.compile(layer.forward, dynamic=True)
     for module in (*lm.model.layers, root):  # The root holds the embedding and the head, which may be one weight.
         shard(module, compute_dtype(args, device), args, device)
 

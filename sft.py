@@ -164,6 +164,9 @@ class Args:
     wandb_name: str | None = None
     """W&B run name."""
 
+    compile: bool = False
+    """Compile each layer and the head: faster steps on a GPU, after a minute or so of compiling."""
+
     def __post_init__(self) -> None:
         counts = "max_length batch_size epochs max_steps micro_batch_size shard_size log_every"
         require(self, f"{counts} adam_epsilon max_grad_norm collective_timeout", lambda x: x > 0, "above 0")
@@ -623,7 +626,9 @@ def attention(
     """Stands in for the model's attention. No path builds a T x T mask."""
     window, scale, dropout = options.get("sliding_window"), options["scaling"], options["dropout"]
     window = window if window and window < len(layout.tokens) else None
-    suits_flash = len(layout.segments) == 1 and window is None and query.dtype != torch.float32  # SDPA's best kernel.
+    # SDPA's best kernel takes one plain causal sequence at a time, which pays if there is one or they are long.
+    is_plain = window is None and all(fork == trunk for trunk, fork, _, _ in layout.segments)
+    suits_flash = is_plain and len(layout.segments) <= 1 + query.size(2) // 2048 and query.dtype != torch.float32
     if query.is_cuda and not suits_flash and not dropout:
         return attend_in_blocks(query, key, value, layout, window, scale).transpose(1, 2), None
     return attend_in_slices(query, key, value, layout, window, scale, dropout).transpose(1, 2), None
@@ -650,7 +655,7 @@ def attend_in_slices(
         for first, chunk in zip(range(start, end, QUERY_CHUNK), queries.split(QUERY_CHUNK, dim=2), strict=False):
             # Recomputed for the backward pass: otherwise every branch would keep a copy of the trunk's keys.
             outputs.append(checkpoint(masked, chunk, trunk, fork, start, first, use_reentrant=False))
-    return torch.cat(outputs, dim=2)
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).transpose(1, 2)  # As it is read next.
 
 
 def attend_in_blocks(
@@ -697,8 +702,9 @@ def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor, temperature: floa
         logits = logits_of(lm, hidden)
         return (logits if temperature == 1 else logits / temperature).log_softmax(-1).gather(-1, targets)
 
+    score = torch.compile(logprobs, dynamic=True) if getattr(lm, "is_compiled", False) else logprobs
     chunks = zip(hidden.split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
-    return torch.cat([checkpoint(logprobs, *chunk, use_reentrant=False) for chunk in chunks])
+    return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 class Policy(nn.Module):
@@ -718,8 +724,9 @@ class Policy(nn.Module):
 def with_our_attention(lm: Any) -> Any:
     from transformers import AttentionInterface
 
-    AttentionInterface.register(f"cleanpost{id(attention)}", attention)  # The registry is global; scripts are not.
-    lm.set_attn_implementation(f"cleanpost{id(attention)}")
+    name = f"cleanpost{id(attention)}"  # The registry is global; scripts are not.
+    AttentionInterface.register(name, torch.compiler.disable(attention))  # Or --compile would trace each layout anew.
+    lm.set_attn_implementation(name)
     return lm
 
 
@@ -755,7 +762,9 @@ def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: t
     lm = pretrained.empty_model(folder, load_config(folder))
     if args.activation_checkpointing:
         lm.gradient_checkpointing_enable({"use_reentrant": False})
-    root = wrap(lm)
+    root, lm.is_compiled = wrap(lm), args.compile
+    for layer in lm.model.layers if args.compile else []:  # The layers share one graph, for all lengths.
+        layer.forward = torch.compile(layer.forward, dynamic=True)
     for module in (*lm.model.layers, root):  # The root holds the embedding and the head, which may be one weight.
         shard(module, compute_dtype(args, device), args, device)
 
@@ -817,7 +826,7 @@ def train_step(
 ) -> dict[str, float]:
     """One update from one global batch."""
     began, step_tokens = time.perf_counter(), data.trained_tokens(batch)
-    totals = torch.zeros(2, dtype=torch.float64, device=device)  # Loss, tokens computed.
+    totals = torch.zeros(3, dtype=torch.float64, device=device)  # Loss, tokens computed, FLOPs.
     for examples, is_last in data.micro_batches(batch, args.micro_batch_size):
         policy.set_requires_all_reduce(is_last)  # HSDP's replicas need to talk only once a step.
         layout = Layout(examples, device)
@@ -825,13 +834,26 @@ def train_step(
         (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and the shares must add.
         totals[0] += loss.detach()
         totals[1] += len(layout.tokens)
+        totals[2] += model_flops(policy.lm.config, layout)
     dist.all_reduce(totals)
     grad_norm = clip_gradients(policy.parameters(), args.max_grad_norm)
     optimizer.step()
     optimizer.zero_grad()
-    mean_loss, computed = totals.tolist()
+    mean_loss, computed, flops = totals.tolist()
     metrics = {"train/loss": mean_loss, "train/grad_norm": grad_norm, "train/lr": optimizer.param_groups[0]["lr"]}
-    return metrics | {"train/tokens": step_tokens} | performance(began, int(computed), device)
+    return metrics | {"train/tokens": step_tokens} | performance(began, int(computed), device, flops)
+
+
+def model_flops(config: Any, layout: Layout) -> int:
+    """Of one forward and backward pass: 6 per multiplication, and nothing for what is masked or recomputed."""
+    width, heads = config.hidden_size, config.num_attention_heads
+    size = getattr(config, "head_dim", None) or width // heads
+    weights = width * (2 * size * (heads + config.num_key_value_heads) + 3 * config.intermediate_size)  # In a layer.
+    pairs = sum(
+        (end - start) * (2 * (fork - trunk) + end - start + 1) // 2 for trunk, fork, start, end in layout.segments
+    )
+    layer = len(layout.tokens) * weights + pairs * 2 * heads * size  # Sliding windows are counted as if they were full.
+    return 6 * (config.num_hidden_layers * layer + len(layout.labels) * width * config.vocab_size)
 
 
 def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float:

@@ -23,6 +23,7 @@ from inputs import letters, save_model, save_rows
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+import agent_rl
 import rloo_ebm
 import sft
 import trace_rl
@@ -34,6 +35,7 @@ VARIANTS: dict[str, tuple[dict[str, Any], float]] = {
     "fp32": ({"precision": "fp32"}, 1e-4),
     "bf16": ({"precision": "bf16"}, 5e-2),
     "bf16, offloaded, recomputed": ({"precision": "bf16", "cpu_offload": True, "activation_checkpointing": True}, 5e-2),
+    "bf16, compiled, recomputed": ({"precision": "bf16", "compile": True, "activation_checkpointing": True}, 5e-2),
 }
 
 
@@ -42,6 +44,10 @@ VARIANTS: dict[str, tuple[dict[str, Any], float]] = {
 
 def expect_close(what: str, ours: Tensor, reference: Tensor, tolerance: float) -> None:
     error = float((ours.detach().cpu().double() - reference.detach()).norm() / reference.detach().norm())
+    report(what, error, tolerance)
+
+
+def report(what: str, error: float, tolerance: float) -> None:
     print(f"| {what} | {error:.1e} | {tolerance:.0e} |", flush=True)
     if not error <= tolerance:
         sys.exit(f"{what}: too far from the reference")
@@ -65,7 +71,11 @@ def compare(script: Any, folder: Path, score: Callable[[Any, torch.device], Tens
 
 def run(script: Any, **settings: Any) -> list[dict[str, float]]:
     script.main(script.Args(**{key: str(v) if isinstance(v, Path) else v for key, v in settings.items()}))
-    return [json.loads(line) for line in (settings["output_dir"] / "metrics.jsonl").read_text().splitlines()]
+    return metrics(settings["output_dir"])
+
+
+def metrics(folder: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def run_and_resume(script: Any, work: Path, **settings: Any) -> None:
@@ -93,7 +103,7 @@ def check_sft(work: Path) -> None:
     plain: Any = sft.trunk_and_branches([(alone, np.arange(1, 90))])
     layouts = [[branched, plain], [plain]]  # FlexAttention, and SDPA's flash kernel.
     compare(sft, folder, lambda policy, device: torch.cat([policy(sft.Layout(part, device)) for part in layouts]))
-    run_and_resume(sft, work, model=folder, data=conversations(work, 8, 400), batch_size=4, micro_batch_size=2)
+    run_and_resume(sft, work, model=folder, data=conversations(work, [400] * 8), batch_size=4, micro_batch_size=2)
 
 
 def check_rloo_ebm(work: Path) -> None:
@@ -144,6 +154,25 @@ def check_trace_rl(work: Path) -> None:
     run_and_resume(with_arbitrary_rewards(trace_rl), work, model=folder, data=examples(work, 4, 20), **sizes)
 
 
+def check_agent_rl(work: Path) -> None:
+    folder, rng = save_model("toy", work / "model", initializer_range=0.05), np.random.default_rng(0)
+    episodes = [agent_rl.Episode(0, "train", rng.integers(256, size=n), np.arange(1, n, 2)) for n in (300, 90)]
+    compare(agent_rl, folder, lambda policy, device: policy(episodes, 0.7, device))
+
+    # Whole runs in real sandboxes, each step on the weights that sampled it: under vLLM, with its sleep and its sync.
+    for name in "abcd":
+        (work / "tasks" / name / "tests").mkdir(parents=True)
+        (work / "tasks" / name / "instruction.md").write_text(name)
+        (work / "tasks" / name / "tests/test.sh").write_text("echo 0.$RANDOM > /logs/verifier/reward.txt")
+    settings = {"model": folder, "data": work / "tasks", "batch_size": 2, "group_size": 3, "max_staleness": 0}
+    settings |= {"max_turns": 2, "max_new_tokens": 16, "max_length": 2048, "engine_memory_gib": 1, "max_steps": 3}
+    for precision, tolerance in {"fp32": 1e-4, "bf16": 5e-2}.items():
+        command = [f"--{name}={value}" for name, value in (settings | {"precision": precision, "lr": 1e-2}).items()]
+        subprocess.run([sys.executable, agent_rl.__file__, *command, f"--output-dir={work / precision}"], check=True)
+        gaps = [row["train/logprob_gap"] for row in metrics(work / precision)]
+        report(f"agent_rl, {precision}: the engine's log-probs after each update (absolute)", max(gaps), tolerance)
+
+
 def with_arbitrary_rewards(script: Any) -> Any:
     """A random model is never right, and a group of equal rewards would not be trained on."""
     grade = script.grade
@@ -157,10 +186,10 @@ def with_arbitrary_rewards(script: Any) -> Any:
     return script
 
 
-def conversations(work: Path, count: int, tokens: int) -> Path:
+def conversations(work: Path, lengths: list[int]) -> Path:
     """One short question and one reply that fills the rest: nearly every token is trained."""
     rng = random.Random(0)
-    texts = ({"user": letters(12, rng), "assistant": letters(tokens - 32, rng)} for _ in range(count))
+    texts = ({"user": letters(12, rng), "assistant": letters(length - 32, rng)} for length in lengths)
     rows = ({"messages": [{"role": role, "content": text} for role, text in row.items()]} for row in texts)
     return save_rows(work / "conversations.jsonl", rows)
 
@@ -179,15 +208,15 @@ def measure(what: str, script: Any, work: Path, shape: str, steps: int, **settin
     shape = shape if ON_GPU else "toy"
     settings |= {"model": save_model(shape, work / "model"), "output_dir": work / "run", "max_steps": steps}
     rows = [row for row in run(script, **settings, save_optimizer=False, export=False) if row["step"] > 1]
-    seconds, speed = (
-        statistics.median(row[f"perf/{n}"] for row in rows) for n in ("step_seconds", "tokens_per_second")
-    )
-    print(f"| {what}, {shape} | {seconds:.3f} | {speed:,.0f} | {rows[-1]['perf/peak_memory_gib']:.1f} |", flush=True)
+    forms = {"step_seconds": ".2f", "tokens_per_second": ",.0f", "mfu": ".1%", "peak_memory_gib": ".1f"}
+    columns = [(form, [row[f"perf/{name}"] for row in rows if f"perf/{name}" in row]) for name, form in forms.items()]
+    cells = [format(statistics.median(values), form) if values else "" for form, values in columns]
+    print(f"| {what} | {shape} | {' | '.join(cells)} |", flush=True)
 
 
-def time_sft(work: Path, tokens: int, **settings: Any) -> None:
-    data = conversations(work, 8, tokens if ON_GPU else 128)
-    measure(f"sft, {tokens} tokens, {settings}", sft, work, "Qwen2.5-1.5B", 5, data=data, batch_size=4, **settings)
+def time_sft(what: str, work: Path, uneven: bool = False, **settings: Any) -> None:
+    lengths = [8192 - uneven * 101 * index if ON_GPU else 128 for index in range(32)]
+    measure(what, sft, work, "Qwen2.5-1.5B", 4, data=conversations(work, lengths), batch_size=8, **settings)
 
 
 def time_rloo_ebm(work: Path) -> None:
@@ -200,9 +229,18 @@ def time_trace_rl(work: Path) -> None:
     measure("trace_rl", with_arbitrary_rewards(trace_rl), work, "Qwen3-1.7B", 3, data=examples(work, 8, 160), **sizes)
 
 
-CHECKS: dict[str, Callable[[Path], None]] = {"sft": check_sft, "rloo_ebm": check_rloo_ebm, "trace_rl": check_trace_rl}
+CHECKS: dict[str, Callable[[Path], None]] = {
+    "sft": check_sft,
+    "rloo_ebm": check_rloo_ebm,
+    "trace_rl": check_trace_rl,
+    "agent_rl": check_agent_rl,
+}
 TIMINGS: dict[str, Callable[[Path], None]] = {
-    "time-sft": functools.partial(time_sft, tokens=8192),
+    "time-sft": functools.partial(time_sft, "sft"),
+    "time-sft-compiled": functools.partial(time_sft, "sft, compiled", compile=True, micro_batch_size=2),
+    "time-sft-uneven": functools.partial(
+        time_sft, "sft, compiled, uneven", uneven=True, compile=True, micro_batch_size=2
+    ),
     "time-rloo_ebm": time_rloo_ebm,
     "time-trace_rl": time_trace_rl,
 }
@@ -226,7 +264,7 @@ def main(names: list[str]) -> None:
     print("\n| Against fp32 on the CPU | Relative error | Allowed |\n|---|---|---|")
     with ThreadPoolExecutor(len(CHECKS) if ON_GPU else 1) as pool:  # Their time goes on compiling.
         passed = list(pool.map(in_a_process, [name for name in names if name not in TIMINGS]))
-    print("\n| Run | Seconds a step | Tokens a second | Peak GiB |\n|---|---|---|---|")
+    print("\n| Run | Shape | Seconds a step | Tokens a second | MFU | Peak GiB |\n|---|---|---|---|---|---|")
     passed += [in_a_process(name) for name in names if name in TIMINGS]
     sys.exit(not all(passed))
 

@@ -21,6 +21,8 @@ from common import UserError, config, ranks
 
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 FILE_ONLY = ("train/epoch", "perf/tokens_computed")  # Left off the terminal, to keep a step on one line.
+# Dense bf16, from NVIDIA's data sheets. The first that matches the device's name counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
 
 
 def say(text: str) -> None:
@@ -34,20 +36,26 @@ def warn(text: str) -> None:
     say(f"warning: {text}")
 
 
-def performance(began: float, tokens_computed: int, device: torch.device) -> dict[str, float]:
-    """The perf/* metrics of a step that started at `time.perf_counter() == began`."""
+def performance(began: float, tokens_computed: int, device: torch.device, flops: float = 0) -> dict[str, float]:
+    """The perf/* metrics of a step that started at `time.perf_counter() == began`. The counts are over all ranks."""
+    peak_tflops = None
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         peak_bytes = torch.cuda.max_memory_allocated(device)
+        name = torch.cuda.get_device_name(device)
+        peak_tflops = next((peak for known, peak in PEAK_TFLOPS.items() if re.search(rf"\b{known}\b", name)), None)
     else:
         peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     seconds = time.perf_counter() - began
-    return {
+    metrics = {
         "perf/step_seconds": seconds,
         "perf/tokens_computed": tokens_computed,
         "perf/tokens_per_second": tokens_computed / seconds,
         "perf/peak_memory_gib": peak_bytes / 2**30,
     }
+    if flops and peak_tflops:
+        metrics["perf/mfu"] = flops / seconds / (peak_tflops * 1e12 * torch.distributed.get_world_size())
+    return metrics
 
 
 class Logger:
