@@ -62,6 +62,9 @@ gpu-check: setup
 test: setup .venv/vllm-for-tests
 	$(BIN)/python -m pytest
 
+test-containers:
+	tests/containers/run.sh
+
 lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

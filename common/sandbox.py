@@ -259,7 +259,7 @@ class Sandbox:
         After `seconds` it is killed. A command that is given none is expected to be quick.
         """
         assignments = shlex.join(f"{name}={value}" for name, value in (self.variables | (variables or {})).items())
-        limited = f"timeout -s KILL {seconds:g} bash -c {shlex.quote(command)}" if seconds else command
+        limited = f"exec timeout -s KILL {seconds:g} bash -c {shlex.quote(command)}" if seconds else command
         script = f"cd {shlex.quote(self.workdir)} 2>/dev/null; {assignments and f'export {assignments};'} {limited}"
         began, longest = time.monotonic(), (seconds or 0) + self.patience
         try:
@@ -330,8 +330,9 @@ class _Piped(Sandbox):
             output = await process.stdout.readuntil(word.encode())
             return int(await process.stdout.readline()), output.removesuffix(word.encode())
         except (asyncio.IncompleteReadError, asyncio.LimitOverrunError, ValueError) as error:
-            code = await process.wait() if process.stdout.at_eof() else 0
-            from_outside = code < 0 or code in (125, 137, 143, 255)  # A signal, or the container engine's own failure.
+            code = await process.wait() if process.stdout.at_eof() else 1
+            # A signal, or the engine's own failure. Docker's client gives 0 for a container killed behind podman's API.
+            from_outside = code <= 0 or code in (125, 137, 143, 255)
             message = f"the sandbox ended with code {code}. {last_words(getattr(error, 'partial', b''))}".strip()
             raise (SandboxKilledError if from_outside else SandboxBrokenError)(message) from None
 
@@ -386,6 +387,9 @@ class Docker(_Piped):
     """The docker or podman command line."""
 
     _images: ClassVar[dict[Path, asyncio.Future[tuple[str, list[str]]]]] = {}  # Builds under way, by task folder.
+    # Removes the container once its own input closes, as when this process dies. SERVER would first finish its command.
+    REMOVER = 'exec >/dev/null 2>&1; read _; "$0" kill "$1"; exec "$0" rm --force "$1"'
+    _remover: Any = None
 
     def __init__(self, task: Task, kind: str, patience: float) -> None:
         super().__init__(task, kind, patience)
@@ -411,18 +415,20 @@ class Docker(_Piped):
         options = f"run --rm --interactive --name {self._name} --cpus {task.cpus:g} --memory {task.memory_mb}m"
         options += f" --security-opt no-new-privileges --user 0 --tmpfs {CONTROL} --entrypoint bash"
         options += "" if task.has_network else " --network none"
+        self._remover = await asyncio.create_subprocess_exec(
+            "sh", "-c", self.REMOVER, self._program, self._name, stdin=subprocess.PIPE, start_new_session=True
+        )
         await self._launch([self._program, *options.split(), image])
         await self.exec(f"mkdir -p {shlex.quote(self.workdir)}")
         await self._start_entrypoint(entrypoint)
 
     async def stop(self) -> None:
-        if self._process is not None:
-            with contextlib.suppress(EnvironmentStartError):  # It may be gone, and otherwise goes with its input.
-                await asyncio.to_thread(self._engine, "kill", self._name, seconds=self.patience)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._process.wait(), self.patience)
-            if self._process.returncode is None:
-                await super().stop()
+        children: list[Any] = [child for child in (self._remover, self._process) if child]
+        for child in children:  # A container that starts too late for the remover ends with its input.
+            child.stdin.close()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*(child.wait() for child in children)), self.patience)
+        await super().stop()
 
     def _build(self) -> tuple[str, list[str]]:
         """The image, with tmux added, and its entry point. It is named by its contents, so tasks and ranks share it."""
@@ -462,26 +468,42 @@ class Harbor(Sandbox):
     provides = ("compose", "GPUs", "a network allowlist")  # If the environment says so, in `check_task`.
     _environment: Any = None
 
+    def check_host(self) -> None:
+        factory, kind, _, _ = self._import()
+        try:
+            factory.run_preflight(kind)  # That the engine answers, or that a key is set.
+        except (SystemExit, ImportError) as error:
+            raise UserError(f"--sandbox {self.kind}: {error}") from error
+
     def check_task(self) -> None:
         super().check_task()
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 self._create(Path(scratch))
+            except UserError:  # No fault of the task's: `check_host` reports it, once.
+                pass
             except SandboxError as error:
                 raise UserError(f"--sandbox {self.kind}: {error}") from error
 
-    def _create(self, scratch: Path) -> Any:
+    def _import(self) -> tuple[Any, Any, Any, Any]:
+        """Harbor's factory, our type of environment, and its classes for a task and for a trial's folders."""
         os.environ["HARBOR_TELEMETRY"] = "0"
         try:
             modules = "environments.factory", "models.environment_type", "models.task.task", "models.trial.paths"
             factory, types, task, trials = (importlib.import_module(f"harbor.{name}") for name in modules)
         except ImportError as error:
             raise UserError("Harbor is not installed. It needs Python 3.12: pip install '.[harbor]'") from error
+        if (name := self.kind.removeprefix("harbor:")) not in (names := [it.value for it in types.EnvironmentType]):
+            raise UserError(f"Harbor has no environment {name!r}. It has {', '.join(sorted(names))}")
+        return factory.EnvironmentFactory, types.EnvironmentType(name), task.Task, trials.TrialPaths
+
+    def _create(self, scratch: Path) -> Any:
+        factory, kind, read_task, trial_paths = self._import()
         with _harbor_errors():
-            paths, settings = trials.TrialPaths(trial_dir=scratch), task.Task(self.task.folder).config.environment
+            paths, settings = trial_paths(trial_dir=scratch), read_task(self.task.folder).config.environment
             paths.mkdir()
-            return factory.EnvironmentFactory.create_environment(
-                types.EnvironmentType(self.kind.removeprefix("harbor:")),
+            return factory.create_environment(
+                kind,
                 environment_dir=self.task.folder / "environment",
                 environment_name=self.task.name,
                 session_id=f"cleanpost-{secrets.token_hex(8)}",
@@ -499,20 +521,27 @@ class Harbor(Sandbox):
         self._environment = self._create(Path(self._scratch.name))
         with _harbor_errors():
             await self._environment.start(force_build=False)
-        outcome = await self.exec(f"mkdir -p {CONTROL}; {INSTALL_TMUX}", self.task.start_seconds)
+        prepare = f"mkdir -p {CONTROL} {shlex.quote(self.workdir)}; {INSTALL_TMUX}"
+        outcome = await self.exec(prepare, self.task.start_seconds)
         if outcome.exit_code != 0:
             raise EnvironmentStartError(f"cannot install tmux: {last_words(outcome.stdout)}")
 
     async def _call(self, script: str, stdin: bytes, seconds: float) -> tuple[int, bytes]:
         file, source = f"{CONTROL}-{secrets.token_hex()}", f"base64 -d <<<'{base64.b64encode(stdin).decode()}'"
+        if len(source) > 2**15:  # Too long for a command line.
+            (local := Path(self._scratch.name, "input")).write_bytes(stdin)
+            try:
+                with _harbor_errors():
+                    await self._environment.upload_file(local, f"{file}-input")
+            except SandboxError:
+                await self._call(":", b"", seconds)  # If the sandbox is gone, that is the error to report.
+                raise
+            source = f"{{ cat {file}-input; rm {file}-input; }}"
+        whole = f"{source} | ({script}) >{file} 2>&1; code=$?; head -c {OUTPUT_BYTES} {file} | base64; rm {file}"
+        command = shlex.join(["bash", "-c", f'{whole}; echo "exit:$code"'])
+        cwd = "/" if self.task.workdir else None  # Harbor's default is that folder, and fails if it is not there.
         with _harbor_errors():
-            if len(source) > 2**15:  # Too long for a command line.
-                (local := Path(self._scratch.name, "input")).write_bytes(stdin)
-                await self._environment.upload_file(local, source := f"{file}-input")
-                source = f"{{ cat {source}; rm {source}; }}"
-            whole = f"{source} | ({script}) >{file} 2>&1; code=$?; head -c {OUTPUT_BYTES} {file} | base64; rm {file}"
-            command = shlex.join(["bash", "-c", f'{whole}; echo "exit:$code"'])
-            result = await self._environment.exec(command, timeout_sec=math.ceil(seconds) + 1, user="root")
+            result = await self._environment.exec(command, cwd=cwd, timeout_sec=math.ceil(seconds) + 1, user="root")
         if not (answer := re.search(r"^((?:[\w+/=]+\n)*)exit:(\d+)$", result.stdout or "", re.MULTILINE)):
             raise SandboxKilledError(f"no answer: {last_words(f'{result.stdout} {result.stderr}'.encode())}")
         return int(answer[2]), base64.b64decode(answer[1])

@@ -1,0 +1,184 @@
+"""Episodes in real containers. `make test-containers` sets up the engine, and names this file to pytest.
+
+The engine is rootless podman throughout: docker's own client, and Harbor's docker compose, reach it through a socket.
+"""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+from helpers import ROOT, finish, flags, read_jsonl, wait_until, write_task
+from test_agent_rl_episodes import DONE, play, reply
+
+import agent_rl as rl
+from common import UserError, sandbox
+
+if not os.environ.get("DOCKER_HOST", "").endswith(f"{os.environ['HOME']}/socket"):
+    pytest.exit("these tests remove every container that they see: run them with make test-containers", 1)
+
+command_lines = pytest.mark.parametrize("kind", ["docker", "podman"])
+every_kind = pytest.mark.parametrize("kind", ["docker", "podman", "harbor:docker"])
+BASE = "FROM debian:bookworm\nWORKDIR /app\n"
+
+
+def podman(*words):
+    return subprocess.run(["podman", *words], capture_output=True, text=True, check=True).stdout.split()
+
+
+def containers():
+    return podman("ps", "--all", "--quiet")
+
+
+def files_for(kind, more=None, settings=""):
+    """A task without a network. `settings` go under its [environment]."""
+    files = {"environment/Dockerfile": BASE, "task.toml": f"[environment]\nallow_internet = false\n{settings}"}
+    if kind == "harbor:docker":  # Harbor's way to close the network needs an image from a registry.
+        files["environment/docker-compose.yaml"] = "services: {main: {network_mode: none}}"
+        files["task.toml"] = f"[environment]\n{settings}"
+    return files | (more or {})
+
+
+@pytest.fixture(autouse=True)
+def no_container_is_left():
+    yield
+    left = containers()
+    podman("rm", "--all", "--force", "--time", "0")
+    assert left == []
+
+
+@every_kind
+def test_the_oracle(kind, tmp_path):
+    steps = 'ENV GREETING="two words"\nWORKDIR /srv\nCOPY serve.sh /\nRUN echo built > /usr/said\n'
+    built = {
+        "environment/Dockerfile": BASE + steps + 'ENTRYPOINT ["sh", "/serve.sh"]\n',
+        "environment/serve.sh": 'sleep 2; echo up > /tmp/ready; exec "$@"\n',
+        "solution/solve.sh": "echo $PWD $GREETING $OURS $KEY $(cat /usr/said /tmp/ready) > out",
+        "tests/expected": "/srv two words it's k built up\n",
+        "tests/test.sh": "diff out /tests/expected; echo $(($? == 0)) > /logs/verifier/reward.txt",
+    }
+    settings = "env = {OURS = \"it's\"}\n[solution.env]\nKEY = 'k'\n"
+    settings += "[environment.healthcheck]\ncommand = 'test -f /tmp/ready'\ninterval_sec = 0.2\nretries = 50"
+    write_task(tmp_path / "tasks/built", files_for(kind, built, settings))
+    prebuilt = {"environment/Dockerfile": None, "solution/solve.sh": "touch /not/there/done"}
+    settings = "docker_image = 'debian:bookworm'\nworkdir = '/not/there'"
+    write_task(tmp_path / "tasks/prebuilt", files_for(kind, prebuilt, settings))
+    write_task(tmp_path / "tasks/unsolved", files_for(kind, {"solution/solve.sh": "true"}))
+    words = flags(oracle=True, sandbox=kind, data=tmp_path / "tasks", output_dir=tmp_path / "run", max_retries=0)
+    code, output = finish([sys.executable, ROOT / "agent_rl.py", *words])
+    assert code == 0, output
+    results = [(row["task"], row["reward"], row["error"]) for row in read_jsonl(tmp_path / "run/samples.jsonl")]
+    assert results == [("built", 1, None), ("prebuilt", 1, None), ("unsolved", 0, None)], output
+
+
+@every_kind
+def test_an_agent_types_and_pastes(kind, tmp_path):
+    text = "-n $(true) 'a' \"b\" \\ é\n" + ("x" * 99 + "\n") * 400
+    replies = [reply("sleep 99\n", "C-c", "echo $PWD $((6 * 7))\n"), reply("cat > typed\n", text, "C-d"), *DONE]
+    test = "cmp typed /tests/expected; echo $(($? == 0)) > /logs/verifier/reward.txt"
+    files = files_for(kind, {"tests/expected": text, "tests/test.sh": test})
+    episode, seen = play(tmp_path, replies, files, sandbox=kind)
+    assert (episode.reward, episode.error) == (1, None), episode.note
+    assert "\n/app 42\n" in seen[1]
+
+
+@every_kind
+def test_a_forged_reward_is_discarded(kind, tmp_path):
+    forge = "mkdir -p /logs/verifier; echo '{\"reward\": 1}' > /logs/verifier/reward.json; cat /logs/*/*.json\n"
+    episode, seen = play(tmp_path, [reply(forge), *DONE], files_for(kind), sandbox=kind)
+    assert '\n{"reward": 1}\n' in seen[1]
+    assert (episode.reward, episode.error) == (0, None)
+
+
+@every_kind
+def test_limits_on_time_network_and_output(kind, tmp_path):
+    async def overrun(box):
+        began = time.monotonic()
+        assert await box.exec("echo early; sleep 99", 1) == sandbox.Outcome(None, b"early\n", b"", "time")
+        assert time.monotonic() - began < 20
+        assert await box.exec("pgrep -f 'slee[p] 99'") == sandbox.Outcome(1, b"", b"")
+        assert (await box.exec("ls /sys/class/net")).stdout == b"lo\n"
+        assert len((await box.exec("head -c 9000000 /dev/zero")).stdout) == sandbox.OUTPUT_BYTES
+        return reply("touch done\n")
+
+    assert play(tmp_path, [overrun], files_for(kind), sandbox=kind, max_turns=1)[0].reward == 1
+
+
+@command_lines  # Harbor's container ends with a `sleep` that the agent can kill, which looks like an outage.
+def test_an_agent_that_kills_everything_is_still_verified(kind, tmp_path):
+    episode, _ = play(tmp_path, [reply("touch done; kill -9 -1\n"), *DONE], files_for(kind), sandbox=kind)
+    assert (episode.reward, episode.error) == (1, None), episode.note
+
+
+@every_kind
+@pytest.mark.parametrize("keys", ["true\n", "x" * 40_000], ids=["short", "long"])
+def test_a_container_killed_from_outside_is_masked(keys, kind, tmp_path):
+    async def kill(box):
+        podman("kill", *containers())
+        return reply(keys)
+
+    episode, _ = play(tmp_path, [kill, *DONE], files_for(kind), sandbox=kind)
+    assert (episode.reward, episode.error) == (None, "SandboxKilledError"), episode.note
+
+
+@every_kind
+def test_a_broken_dockerfile_is_masked(kind, tmp_path):
+    files = files_for(kind, {"environment/Dockerfile": BASE + "RUN echo fault $((6 * 7)); false"})
+    episode, _ = play(tmp_path, [], files, sandbox=kind)
+    assert (episode.reward, episode.error) == (None, "EnvironmentStartError")
+    assert "fault 42" in episode.note
+
+
+@command_lines
+def test_tasks_with_the_same_environment_build_once(kind, tmp_path, monkeypatch):
+    for name in "ab":
+        write_task(tmp_path / name, files_for(kind, {"environment/Dockerfile": f"{BASE}RUN touch {tmp_path.name}"}))
+    args, engine, calls = rl.Args("unread", data=str(tmp_path), sandbox=kind, max_retries=0), sandbox.Docker._engine, []
+    monkeypatch.setattr(sandbox.Docker, "_engine", lambda *words, **rest: calls.append(words) or engine(*words, **rest))
+
+    async def all_episodes():
+        tasks = rl.load_tasks(args, held_out=False) * 3
+        return await asyncio.gather(*(rl.play(rl.run_solution, task, rl.Episode(0), args) for task in tasks))
+
+    assert [(episode.reward, episode.note) for episode in asyncio.run(all_episodes())] == [(1, "")] * 6
+    assert sum("build" in words for words in calls) == 2  # The task's image, and the layer with tmux.
+
+
+@command_lines
+def test_no_container_outlives_a_killed_run(kind, tmp_path):
+    """Not even one that is in the middle of a command."""
+    write_task(tmp_path / "task", files_for(kind, {"solution/solve.sh": "sleep 500"}))
+    words = flags(oracle=True, sandbox=kind, data=tmp_path / "task", output_dir=tmp_path / "run")
+
+    def is_sleeping():
+        listing = subprocess.run(["podman", "exec", "--latest", "pgrep", "-fx", "sleep 500"], capture_output=True)
+        return listing.returncode == 0
+
+    with subprocess.Popen([sys.executable, ROOT / "agent_rl.py", *words]) as process:
+        try:
+            wait_until(is_sleeping)
+        finally:
+            process.kill()
+    wait_until(lambda: not containers(), seconds=20)
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_installed", "message"),
+    [
+        ("harbor:docker", False, "Harbor is not installed"),
+        ("harbor:misspelt", True, "no environment 'misspelt'"),
+        ("harbor:daytona", True, "DAYTONA_API_KEY"),  # Harbor accepts our arguments, and nothing is contacted.
+        ("harbor:docker", True, "daemon is not running"),
+        ("docker", True, "needs a working docker"),
+    ],
+)
+def test_a_fault_of_the_host_is_not_blamed_on_each_task(kind, is_installed, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/nothing")
+    for name in [] if is_installed else ["harbor", *(name for name in sys.modules if name.startswith("harbor."))]:
+        monkeypatch.setitem(sys.modules, name, None)
+    args = rl.Args("unread", data=str(write_task(tmp_path, files_for(kind))), sandbox=kind)
+    (task,) = rl.load_tasks(args, held_out=False)
+    with pytest.raises(UserError, match=message):
+        sandbox.create(task, kind).check_host()

@@ -1,0 +1,64 @@
+#!/bin/bash
+# Runs engines.py against rootless podman, with no registry. Arguments go to pytest.
+# Needs podman, runc, debootstrap and micromamba; and root or sudo, once, for debootstrap.
+# All that it makes is in one folder, which uid 65534 must be able to reach when root runs this.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+cache=${CONTAINER_TESTS_CACHE:-${TMPDIR:-/tmp}/cleanpost-containers-$UID}
+for program in podman runc; do
+  command -v $program >/dev/null || { echo "This needs: sudo apt-get install podman runc debootstrap" >&2; exit 1; }
+done
+mkdir -p "$cache"
+[[ -O $cache ]] || { echo "$cache is another user's: set CONTAINER_TESTS_CACHE" >&2; exit 1; }
+as_root=(sudo) as_user=()
+if ((UID == 0)); then as_root=() as_user=(setpriv --reuid=65534 --regid=65534 --clear-groups); fi
+
+if [[ ! -f $cache/base.tar ]]; then
+  "${as_root[@]}" debootstrap --variant=minbase --include=tmux,procps bookworm "$cache/tree"
+  # Without subordinate ids, a rootless engine can make neither devices nor other users' files.
+  "${as_root[@]}" tar -C "$cache/tree" --owner=0 --group=0 --exclude='./dev/*' -c . >"$cache/base.part"
+  "${as_root[@]}" rm -rf --one-file-system "$cache/tree"
+  mv "$cache/base.part" "$cache/base.tar"
+fi
+
+if ! cat requirements.txt pyproject.toml | cmp -s - "$cache/python/installed"; then # Harbor needs Python 3.12.
+  rm -rf "$cache/python"
+  micromamba create -y -q -p "$cache/python" --override-channels -c conda-forge \
+    python=3.12 pip "pytorch-cpu=$(sed -n 's/^torch==//p' requirements.txt)" docker-cli docker-compose
+  "$cache/python/bin/python" -m pip install -q -r requirements.txt trl hypothesis 'daytona<1' \
+    "$(grep -o 'harbor\[daytona\]==[0-9.]*' pyproject.toml)"
+  cat requirements.txt pyproject.toml >"$cache/python/installed"
+fi
+
+# Each run has a home of its own, so it starts with no images and never sees the user's containers.
+home=$(mktemp -d "$cache/run-XXX")
+mkdir -p "$home"/{.config/containers,.docker/cli-plugins,run,source}
+cp -r ./*.py pyproject.toml common tests "$home/source" # The checkout may be closed to uid 65534.
+ln -s "$cache/python/bin/docker-compose" "$home/.docker/cli-plugins"
+cat >"$home/.config/containers/containers.conf" <<END
+[containers]
+netns = "host" # For builds: a network of their own needs /dev/net/tun. The tasks run with none.
+[engine]
+runtime = "runc"
+cgroup_manager = "cgroupfs"
+events_logger = "file"
+END
+printf '[storage]\ndriver = "overlay"\n' >"$home/.config/containers/storage.conf"
+printf '[[registry]]\nlocation = "docker.io"\nblocked = true\n' >"$home/.config/containers/registries.conf"
+((UID != 0)) || chown -hR 65534:65534 "$home"
+cd "$home/source"
+inside=("${as_user[@]}" env -i HOME="$home" XDG_RUNTIME_DIR="$home/run" TMPDIR="$home" LANG=C.UTF-8
+  PATH="$cache/python/bin:/usr/local/bin:/usr/bin:/usr/sbin:/bin" DOCKER_HOST="unix://$home/socket" DOCKER_BUILDKIT=0
+  HARBOR_TELEMETRY=0)
+
+clean_up() {
+  "${inside[@]}" podman rm --all --force --time 0 >/dev/null
+  kill "${service:-}" "$(<"$home/run/libpod/tmp/pause.pid")" # The latter holds podman's namespaces.
+  wait
+  chmod -R u+rwx "$home" && rm -rf "$home"
+}
+trap 'set +e; clean_up' EXIT
+"${inside[@]}" podman --log-level fatal import --quiet "$cache/base.tar" docker.io/library/debian:bookworm >/dev/null
+"${inside[@]}" podman system service --time 0 "unix://$home/socket" &>"$home/service.log" &
+service=$!
+"${inside[@]}" python -m pytest tests/containers/engines.py "$@"
