@@ -42,6 +42,7 @@ netns = "host" # For builds: a network of their own needs /dev/net/tun. The task
 runtime = "runc"
 cgroup_manager = "cgroupfs"
 events_logger = "file"
+exit_command_delay = 5 # Seconds that a monitor lingers after each exec through the socket. The default is 300.
 END
 printf '[storage]\ndriver = "overlay"\n' >"$home/.config/containers/storage.conf"
 printf '[[registry]]\nlocation = "docker.io"\nblocked = true\n' >"$home/.config/containers/registries.conf"
