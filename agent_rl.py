@@ -1332,13 +1332,12 @@ class Worker:
         self.version = version
 
     def stop_episodes(self) -> None:
-        async def cancel_all() -> None:
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in others:
-                task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)  # Each stops its sandbox on the way out.
+        async def wind_down() -> None:
+            await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 
-        asyncio.run_coroutine_threadsafe(cancel_all(), self.loop).result()
+        for episode in self.episodes:
+            episode.cancel()  # It stops its sandbox on the way out.
+        asyncio.run_coroutine_threadsafe(wind_down(), self.loop).result()
         self.loop.call_soon_threadsafe(self.loop.stop)
 
 

@@ -18,6 +18,7 @@ import secrets
 import selectors
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
@@ -299,21 +300,16 @@ class Sandbox:
 class _Piped(Sandbox):
     """Talks to SERVER through a child's pipes. When this process dies they close, and so the sandbox ends too."""
 
+    _spawn: asyncio.Future | None = None
     _process: asyncio.subprocess.Process | None = None
 
     async def _launch(self, command: list[str], **options: Any) -> None:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        try:  # In a session of its own: a Ctrl-C that reached it first would look like an outage.
-            self._process = await asyncio.create_subprocess_exec(
-                command[0],
-                *command[1:],
-                "-c",
-                SERVER,
-                limit=2 * OUTPUT_BYTES,
-                start_new_session=True,
-                **pipes,
-                **options,
-            )
+        # In a session of its own: a Ctrl-C that reached it first would look like an outage.
+        options |= pipes | {"limit": 2 * OUTPUT_BYTES, "start_new_session": True}
+        self._spawn = asyncio.ensure_future(asyncio.create_subprocess_exec(*[*command, "-c", SERVER], **options))
+        try:
+            self._process = await asyncio.shield(self._spawn)  # Cancelled halfway, it would leave a child behind.
         except OSError as error:
             raise EnvironmentStartError(str(error)) from error
         await self._call(":", b"", 0)
@@ -337,10 +333,12 @@ class _Piped(Sandbox):
             raise (SandboxKilledError if from_outside else SandboxBrokenError)(message) from None
 
     async def stop(self) -> None:
-        if self._process is not None:
-            with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
-            await self._process.wait()
+        with contextlib.suppress(OSError, TimeoutError):  # It never started, is gone already, or cannot be ended.
+            if self._spawn is not None:
+                (process := await self._spawn).stdin.close()
+                if process.returncode is None:  # The whole group: early on, bubblewrap's child would not follow it.
+                    os.killpg(process.pid, signal.SIGKILL)
+                await asyncio.wait_for(process.wait(), self.patience)
 
 
 class Local(_Piped):

@@ -3,29 +3,25 @@
 import json
 import os
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from helpers import (
-    CASES,
     QUIRKS,
     ROOT,
-    TEMPLATES,
     LargestTensor,
     arguments,
-    column,
     finish,
-    flags,
-    metrics,
-    run,
     save_tiny_model,
     tiny_model,
 )
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM, DynamicCache
 
 import sft
 from common import UserError
@@ -149,16 +145,39 @@ def test_missing_and_surplus_weights_are_errors(name, device, tmp_path):
         sft.load_sharded(tmp_path, sft.Policy, ARGS, device)
 
 
+def test_compiling_changes_nothing_and_happens_once_for_all_lengths(tmp_path, device):
+    save_tiny_model(tmp_path, vocab_size=VOCABULARY)
+    plain, fast = (sft.load_sharded(tmp_path, sft.Policy, replace(ARGS, compile=on), device) for on in (False, True))
+    for length in (70, 90):
+        layout = layout_of([random_conversation(np.random.default_rng(length), length, 2)])
+        with torch.compiler.set_stance("default" if length == 70 else "fail_on_recompile"):
+            (ours := fast(layout)).sum().backward()
+        (expected := plain(layout)).sum().backward()
+        torch.testing.assert_close(ours, expected, rtol=0, atol=2e-5)
+    gradients = ([parameter.grad.full_tensor() for parameter in policy.parameters()] for policy in (fast, plain))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-3)
+
+
+def test_the_flop_count_equals_torch_s():
+    """One token at a time sees exactly the keys that the mask allows, so nothing masked is multiplied."""
+    lm = tiny_model(vocab_size=VOCABULARY)
+    lm.set_attn_implementation("eager")
+    cache, tokens = DynamicCache(config=lm.config), np.arange(9)
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        for token in tokens:
+            hidden = lm.model(torch.tensor([[token]]), past_key_values=cache).last_hidden_state
+            if token < 4:
+                lm.lm_head(hidden)
+    rope = sum(counter.get_flop_counts().get("Qwen3Model.rotary_emb", {}).values())
+    layout = layout_of([[(tokens, np.arange(5, 9))]])
+    assert sft.model_flops(lm.config, layout) == 3 * (counter.get_total_flops() - rope)
+
+
 @pytest.mark.gpu
-def test_cuda_agrees_with_the_cpu(tiny, tmp_path):
+def test_cuda_agrees_with_the_cpu():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ["TEST_GPUS"]}
     if finish([sys.executable, "-c", "import torch; exit(torch.cuda.is_available())"], env=environment)[0] == 0:
         pytest.skip("needs a CUDA device")
-    settings = {"model": tiny, "data": CASES / "uneven_lengths.jsonl", "chat_template": TEMPLATES / "qwen3.jinja"}
-    settings |= {"batch_size": 3, "lr": 1e-2, "activation_checkpointing": True}
-    expected = column(run(**settings, output_dir=tmp_path / "cpu"), "train/loss")
-    for name, extra in {"plain": {}, "offloaded": {"cpu_offload": True}}.items():
-        command = [sys.executable, ROOT / "sft.py", *flags(**settings, **extra, output_dir=tmp_path / name)]
-        code, output = finish(command, env=environment)
-        assert code == 0, output
-        assert column(metrics(tmp_path / name), "train/loss") == pytest.approx(expected, rel=0.02)  # bf16
+    scripts = [path.stem for path in ROOT.glob("*.py")]
+    code, output = finish([sys.executable, ROOT / "benchmarks/gpu_check.py", *scripts], env=environment)
+    assert code == 0, output
