@@ -166,9 +166,11 @@ class Args:
 
     compile: bool = False
     """Compile each layer and the head: faster steps on a GPU, after a minute or so of compiling."""
+    context_parallel: int = 1
+    """Split each forward's tokens over this many ranks, for conversations too long for one GPU."""
 
     def __post_init__(self) -> None:
-        counts = "max_length batch_size epochs max_steps micro_batch_size shard_size log_every"
+        counts = "max_length batch_size epochs max_steps micro_batch_size shard_size log_every context_parallel"
         require(self, f"{counts} adam_epsilon max_grad_norm collective_timeout", lambda x: x > 0, "above 0")
         require(self, "lr weight_decay seed keep_checkpoints", lambda x: 0 <= x < math.inf, "0 or more")
         require(self, "warmup_ratio", lambda x: 0 <= x <= 1, "from 0 to 1")
@@ -539,11 +541,14 @@ class Conversations:
     def trained_tokens(self, batch: list[list[int]]) -> int:
         return sum(int(self.trained[pack].sum()) for pack in batch)
 
-    def micro_batches(self, batch: list[list[int]], size: int) -> Iterator[tuple[list[Example], bool]]:
-        """This rank's part of a batch, and whether each piece is the last. All ranks get as many, or FSDP hangs."""
+    def micro_batches(self, batch: list[list[int]], size: int, team: int = 1) -> Iterator[tuple[list[Example], bool]]:
+        """This rank's part of a batch, and whether each piece is the last. All ranks get as many, or FSDP hangs.
+
+        Under context parallelism, a `team` of neighbouring ranks gets the same part.
+        """
         by_length = sorted(batch, key=lambda pack: -self.lengths[pack].sum())  # So that the ranks finish together.
-        mine = by_length[dist.get_rank() :: dist.get_world_size()]
-        most = math.ceil(len(batch) / dist.get_world_size())
+        teams = dist.get_world_size() // team
+        mine, most = by_length[dist.get_rank() // team :: teams], math.ceil(len(batch) / teams)
         for first in range(0, most, size):
             examples = [Example(*self.table[index]) for pack in mine[first : first + size] for index in pack]
             yield examples or [FILLER], first + size >= most
@@ -599,7 +604,8 @@ HEAD_CHUNK = 1024  # Positions per slice of logits. All 32,768 x 152,064 would t
 class Layout:
     """Examples end to end in one unpadded sequence, with the few integers per token that `attention_rule` reads."""
 
-    def __init__(self, examples: list[Example], device: torch.device) -> None:
+    def __init__(self, examples: list[Example], device: torch.device, team: dist.ProcessGroup | None = None) -> None:
+        self.team = team  # The ranks that share this forward, under context parallelism.
         self.segments: list[tuple[int, int, int, int]] = []  # (trunk, fork, start, end)
         predict_from, start = [], 0
         for example in examples:
@@ -619,19 +625,47 @@ class Layout:
         self.positions = torch.arange(len(self.tokens), device=device) - self.start + self.fork - self.trunk
         self.block_masks: dict[int | None, BlockMask] = {}  # By window; the layers share them.
 
+    def own_part(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """This rank's stretch of the tokens and positions, and the `predict_from` and labels that fall within it."""
+        if self.team is None:
+            return self.tokens, self.positions, self.predict_from, self.labels
+        size = math.ceil(len(self.tokens) / self.team.size())
+        first, is_own = self.team.rank() * size, self.predict_from // size == self.team.rank()
+        tokens, positions = (F.pad(row, (0, first + size))[first:][:size] for row in (self.tokens, self.positions))
+        return tokens, positions, self.predict_from[is_own] - first, self.labels[is_own]
+
 
 def attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:  # [1, H, T, D] -> [1, T, H, D]
-    """Stands in for the model's attention. No path builds a T x T mask."""
+    """Stands in for the model's attention. In a team, each rank attends over all the tokens with some of the heads."""
+    if layout.team is None:
+        return attend(query, key, value, layout, options).transpose(1, 2), None
+    ranks, length, heads = layout.team.size(), len(layout.tokens), key.size(1)
+    key, value = (tensor.repeat_interleave(math.lcm(heads, ranks) // heads, dim=1) for tensor in (key, value))
+    queries, keys, values = (trade(tensor, 1, 2, layout.team)[:, :, :length] for tensor in (query, key, value))
+    output = F.pad(attend(queries, keys, values, layout, options), (0, 0, 0, -length % ranks))
+    return trade(output, 2, 1, layout.team).transpose(1, 2), None
+
+
+def trade(tensor: Tensor, give: int, get: int, team: dist.ProcessGroup) -> Tensor:
+    """All-to-all: deal the dimension `give` out among the team, and get the whole of the dimension `get` in return."""
+    from torch.distributed._functional_collectives import all_to_all_single_autograd
+
+    pieces = torch.stack(tensor.chunk(team.size(), give)).contiguous()
+    return torch.cat(all_to_all_single_autograd(pieces, None, None, team).unbind(), get)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: dict[str, Any]) -> Tensor:
+    """No path builds a T x T mask."""
     window, scale, dropout = options.get("sliding_window"), options["scaling"], options["dropout"]
     window = window if window and window < len(layout.tokens) else None
     # SDPA's best kernel takes one plain causal sequence at a time, which pays if there is one or they are long.
     is_plain = window is None and all(fork == trunk for trunk, fork, _, _ in layout.segments)
     suits_flash = is_plain and len(layout.segments) <= 1 + query.size(2) // 2048 and query.dtype != torch.float32
     if query.is_cuda and not suits_flash and not dropout:
-        return attend_in_blocks(query, key, value, layout, window, scale).transpose(1, 2), None
-    return attend_in_slices(query, key, value, layout, window, scale, dropout).transpose(1, 2), None
+        return attend_in_blocks(query, key, value, layout, window, scale)
+    return attend_in_slices(query, key, value, layout, window, scale, dropout)
 
 
 def attend_in_slices(
@@ -715,9 +749,10 @@ class Policy(nn.Module):
         self.lm = with_our_attention(lm)
 
     def forward(self, layout: Layout) -> Tensor:  # -> [N] log-probs of the trained tokens
-        inputs = {"input_ids": layout.tokens[None], "position_ids": layout.positions[None]}
+        tokens, positions, predict_from, labels = layout.own_part()
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
         hidden = self.lm.model(**inputs, layout=layout, use_cache=False).last_hidden_state[0]  # [T, width]
-        logprobs = chunked_logprobs(self.lm, hidden[layout.predict_from], layout.labels[:, None])
+        logprobs = chunked_logprobs(self.lm, hidden[predict_from], labels[:, None])
         return logprobs[:, 0].clone()  # FSDP warns of outputs that are views.
 
 
@@ -800,6 +835,11 @@ def device_mesh(device_type: str, shard_size: int, timeout_seconds: float) -> di
     return mesh
 
 
+def team_of(args: Args, device: torch.device) -> dist.ProcessGroup | None:
+    size = args.context_parallel
+    return device_mesh(device.type, size, args.collective_timeout).get_group("shard") if size > 1 else None
+
+
 def compute_dtype(args: Args, device: torch.device) -> torch.dtype:
     is_half = args.precision == "bf16" or (args.precision == "auto" and device.type == "cuda")
     return torch.bfloat16 if is_half else torch.float32
@@ -827,9 +867,9 @@ def train_step(
     """One update from one global batch."""
     began, step_tokens = time.perf_counter(), data.trained_tokens(batch)
     totals = torch.zeros(3, dtype=torch.float64, device=device)  # Loss, tokens computed, FLOPs.
-    for examples, is_last in data.micro_batches(batch, args.micro_batch_size):
+    for examples, is_last in data.micro_batches(batch, args.micro_batch_size, args.context_parallel):
         policy.set_requires_all_reduce(is_last)  # HSDP's replicas need to talk only once a step.
-        layout = Layout(examples, device)
+        layout = Layout(examples, device, team_of(args, device))
         loss = loss_share(policy(layout), step_tokens)
         (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and the shares must add.
         totals[0] += loss.detach()
@@ -839,6 +879,7 @@ def train_step(
     grad_norm = clip_gradients(policy.parameters(), args.max_grad_norm)
     optimizer.step()
     optimizer.zero_grad()
+    totals[1:] /= args.context_parallel  # A team's ranks have each counted the whole forward.
     mean_loss, computed, flops = totals.tolist()
     metrics = {"train/loss": mean_loss, "train/grad_norm": grad_norm, "train/lr": optimizer.param_groups[0]["lr"]}
     return metrics | {"train/tokens": step_tokens} | performance(began, int(computed), device, flops)
@@ -875,8 +916,8 @@ def evaluate(policy: Any, data: Conversations, args: Args, device: torch.device)
     """One sum over one count, like the training loss."""
     policy.eval()
     tokens, loss = data.trained_tokens(data.packs), torch.zeros((), dtype=torch.float64, device=device)
-    for examples, _ in data.micro_batches(data.packs, args.micro_batch_size):
-        loss += loss_share(policy(Layout(examples, device)), tokens)
+    for examples, _ in data.micro_batches(data.packs, args.micro_batch_size, args.context_parallel):
+        loss += loss_share(policy(Layout(examples, device, team_of(args, device))), tokens)
     dist.all_reduce(loss)
     policy.reshard()  # With no backward pass to do it, the root's weights would stay gathered.
     policy.train()
@@ -889,7 +930,9 @@ def main(args: Args) -> None:
 
     # Whatever is wrong with the data is found before the weights are even downloaded.
     folder = storage.fetch_model(args.model, weights=False)
-    context = load_config(folder).max_position_embeddings
+    context, heads = (config := load_config(folder)).max_position_embeddings, config.num_attention_heads
+    if heads % args.context_parallel or (store and dist.get_world_size() % args.context_parallel):
+        raise UserError(f"--context-parallel must divide the model's {heads} heads and the number of ranks")
     encoder = Encoder(pretrained.load_tokenizer(folder, args.chat_template), args)
     held_out = Conversations(encoder, context, held_out=True) if args.eval_data else None
     data = held_out if held_out and args.eval_only else Conversations(encoder, context, held_out=False)

@@ -66,6 +66,7 @@ def two_ranks(base, one_rank, tmp_path_factory):
         "recomputed": {"activation_checkpointing": True},
         "replicated": {"shard_size": 1},
         "offloaded": {"cpu_offload": True},
+        "context-parallel": {"context_parallel": 2, "micro_batch_size": 2, "activation_checkpointing": True},
         "from-one-rank": {"resume": True},
         "bf16": {"precision": "bf16", "activation_checkpointing": True},
         "idle-rank": {"data": CASES / "some_rows_masked.jsonl"},
@@ -132,15 +133,30 @@ def test_micro_batch_size_changes_nothing(size, base, one_rank, tmp_path):
     assert_same_run(run(**base, micro_batch_size=size, output_dir=tmp_path), metrics(one_rank))
 
 
-@pytest.mark.parametrize("name", ["plain", "micro-batches", "recomputed", "replicated", "offloaded", "from-one-rank"])
+@pytest.mark.parametrize(
+    "name", ["plain", "micro-batches", "recomputed", "replicated", "offloaded", "context-parallel", "from-one-rank"]
+)
 def test_every_layout_matches_one_rank(name, one_rank, two_ranks):
     assert_same_run(metrics(two_ranks / name), metrics(one_rank))
 
 
 def test_a_two_by_two_mesh_matches_one_rank(base, one_rank, tmp_path):
     """With four ranks and three rows, one rank never has anything to train."""
-    run_on_ranks(4, [base | {"shard_size": 2, "output_dir": tmp_path}])
-    assert_same_run(metrics(tmp_path), metrics(one_rank))
+    jobs = [base | {"shard_size": 2, "context_parallel": team, "output_dir": tmp_path / str(team)} for team in (1, 2)]
+    run_on_ranks(4, jobs)
+    for job in jobs:
+        assert_same_run(metrics(job["output_dir"]), metrics(one_rank))
+
+
+def test_context_parallelism_splits_tokens_without_counting_them_twice(one_rank, two_ranks):
+    ours, alone = (column(metrics(run), "perf/tokens_computed") for run in (two_ranks / "context-parallel", one_rank))
+    assert ours == alone
+
+
+@pytest.mark.parametrize(("team", "dry_run"), [(2, False), (3, True)])
+def test_a_team_must_divide_the_ranks_and_the_heads(team, dry_run, base, tmp_path):
+    with pytest.raises(UserError, match="--context-parallel must divide the model's 2 heads and the number of ranks"):
+        run(**base, context_parallel=team, dry_run=dry_run, output_dir=tmp_path)
 
 
 def test_ranks_with_nothing_to_train_change_nothing(base, two_ranks, tmp_path):
