@@ -18,7 +18,7 @@ docs/trace_rl.md.
 
     torchrun --nproc-per-node 8 trace_rl.py --config configs/trace_rl_code.yaml
 
-Shapes: B block size, A active sequences, T tokens in a forward, N scored tokens, V vocabulary.
+Shapes: B block size, A active sequences, C commits, T tokens in a forward, N scored tokens, V vocabulary.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ import os
 import re
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -798,7 +798,8 @@ def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float
 class Cache:
     """Keys and values, in one slot per active sequence.
 
-    Each forward writes its block's over the last one's, so the forward after a block is full is the one that stays.
+    Each forward writes its block's over the last one's, so a full block must be fed once more to commit it. That takes
+    no forward of its own: it rides along with the next block's first step, as one of C extra rows.
     """
 
     def __init__(self, lm: Any, length: int, most_slots: int, budget_gib: float) -> None:
@@ -807,23 +808,33 @@ class Cache:
         if (fit := int(budget_gib * 2**30 / (math.prod(shape) * lm.dtype.itemsize))) == 0:
             raise UserError(f"--engine-memory-gib {budget_gib} does not hold one sequence of {length} tokens")
         self.slots = torch.zeros(min(fit, most_slots), *shape, dtype=lm.dtype, device=lm.device)
+        self.heads_per_key = config.num_attention_heads // config.num_key_value_heads
 
-    def aim(self, starts: list[int], block_size: int) -> Tensor:  # -> [A, B] positions
-        """Say where the block of each of the first A slots begins."""
-        index = torch.arange(max(starts) + block_size, device=self.slots.device)
-        self.positions = index.new_tensor(starts)[:, None] + index[:block_size]
-        self.visible = (index <= self.positions[:, -1:])[:, None, None]  # [A, 1, 1, longest]
+    def aim(self, starts: list[int], block_size: int, commits: Sequence[int] = ()) -> Tensor:  # -> [A + C, B] positions
+        """Say where the block of each of the first A slots begins, and which slots also feed the block before it."""
+        index, count = torch.arange(max(starts) + block_size, device=self.slots.device), len(starts)
+        firsts = index.new_tensor([*starts, *(starts[slot] - block_size for slot in commits)])
+        self.slot_of, self.positions = index.new_tensor([*range(count), *commits]), firsts[:, None] + index[:block_size]
+        # A slot's keys are read once, for a pair of rows: its block, and its commit or else its block again.
+        extra = {slot: count + row for row, slot in enumerate(commits)}
+        self.pairs = index.new_tensor([(slot, extra.get(slot, slot)) for slot in range(count)])  # [A, 2]
+        last = self.positions[self.pairs, -1].repeat_interleave(self.heads_per_key * block_size, dim=1)
+        self.visible = torch.where(index <= last[:, None, :, None], 0, -math.inf).to(self.slots.dtype)
         return self.positions
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:  # [A, H, B, D]
-        keys, values = self.slots[: len(query), layer, :, :, : self.visible.size(-1)].unbind(1)
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:  # [A + C, H, B, D]
+        count = len(self.pairs)
+        keys, values = self.slots[:count, layer, :, :, : self.visible.size(-1)].unbind(1)
         for cached, new in ((keys, key), (values, value)):
-            cached.scatter_(2, self.positions[:, None, :, None].expand_as(new), new)
+            cached[self.slot_of[:, None], :, self.positions] = new.transpose(1, 2)
         # A block's queries all see the same keys, so the heads that share a key head can be more queries of one head.
-        folded = query.reshape(*key.shape[:2], -1, key.size(-1))
+        folded = query.reshape(*key.shape[:2], -1, key.size(-1))[self.pairs].transpose(1, 2).flatten(2, 3)
         # Not cuDNN's kernel, which plans anew for every shape.
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            return F.scaled_dot_product_attention(folded, keys, values, self.visible, scale=scale).reshape(query.shape)
+            current, earlier = F.scaled_dot_product_attention(folded, keys, values, self.visible, scale=scale).chunk(
+                2, 2
+            )
+        return torch.cat([current, earlier[self.slot_of[count:]]]).reshape(query.shape)
 
 
 class Writer:
@@ -832,26 +843,19 @@ class Writer:
     def __init__(self, response: Response, seed: list[int], model: Diffusion) -> None:
         self.response, self.model, self.rng, self.step = response, model, np.random.RandomState(seed), 0
         self.start = len(response.prompt) // model.block_size * model.block_size
+        self.uncommitted: np.ndarray | None = None  # The block before this one, until it has been fed whole.
         self.open_block(response.prompt[self.start :])
 
     def open_block(self, given: list[int]) -> None:
         size = self.model.block_size
         self.tokens = np.array(given + [self.model.mask] * (size - len(given)))
         self.is_open = np.arange(size) >= len(given)  # A flag, not a token id: the model may draw the mask token too.
-        self.given, self.opened_at, self.steps, self.logprobs = (
-            len(given),
-            self.step,
-            np.zeros(size, int),
-            np.zeros(size),
-        )
+        self.given, self.opened_at = len(given), self.step
+        self.steps, self.logprobs = np.zeros(size, int), np.zeros(size)
 
     def advance(self, revealed: np.ndarray, drawn: np.ndarray, logprobs: np.ndarray, most_tokens: int) -> bool:
         """Take in one forward's result, [B] each. Returns whether the response is finished."""
-        if not self.is_open.any():  # That forward only cached the full block, and is not a step.
-            self.start += self.model.block_size
-            self.open_block([])
-            return False
-        self.step += 1
+        self.step, self.uncommitted = self.step + 1, None
         self.tokens[revealed], self.logprobs[revealed] = drawn[revealed], logprobs[revealed]
         self.steps[revealed], self.is_open[revealed] = self.step, False
         if self.is_open.any():
@@ -862,6 +866,8 @@ class Writer:
         response.logprobs += self.logprobs[self.given :].tolist()
         ends = [i + 1 for i in range(before, len(response.tokens)) if response.tokens[i] in self.model.stops]
         response.length = min(*ends, most_tokens, len(response.tokens))
+        self.start, self.uncommitted = self.start + self.model.block_size, self.tokens
+        self.open_block([])
         return bool(ends) or len(response.tokens) >= most_tokens
 
 
@@ -906,15 +912,17 @@ def sample(lm: Any, responses: list[Response], seeds: list[list[int]], model: Di
                     tuple(writer.response.prompt[: writer.start])
                 )
 
-        blocks, is_open = np.stack([w.tokens for w in active]), np.stack([w.is_open for w in active])  # [A, B]
-        positions, computed = cache.aim([writer.start for writer in active], size), computed + blocks.size
+        commits = {slot: writer.uncommitted for slot, writer in enumerate(active) if writer.uncommitted is not None}
+        blocks = np.stack([*(writer.tokens for writer in active), *commits.values()])  # [A + C, B]
+        is_open, computed = np.stack([writer.is_open for writer in active]), computed + blocks.size  # [A, B]
+        positions = cache.aim([writer.start for writer in active], size, list(commits))
         inputs = {"input_ids": torch.from_numpy(blocks).to(lm.device), "position_ids": positions}
         hidden = lm.model(**inputs, context=cache, use_cache=False).last_hidden_state.flatten(0, 1)
         uniform = np.concatenate([writer.rng.random_sample(writer.is_open.sum()) for writer in active])
         where, chance = (
             torch.from_numpy(a).to(lm.device).split(HEAD_CHUNK) for a in (np.flatnonzero(is_open), uniform)
         )
-        results = np.zeros((*blocks.shape, 3))
+        results = np.zeros((*is_open.shape, 3))
         draws = [draw(lm, hidden[indices], numbers, args) for indices, numbers in zip(where, chance, strict=True)]
         results[is_open] = torch.cat(draws).cpu().numpy()  # The step's one wait for the device.
         if np.isnan(results).any():

@@ -230,13 +230,14 @@ def test_draws_follow_the_filtered_distribution(lm):
 def test_the_engine_shares_prompts_refills_slots_and_keeps_to_its_budget(lm, monkeypatch):
     sizes, aim = [], trace.Cache.aim
     monkeypatch.setattr(
-        trace.Cache, "aim", lambda self, starts, size: sizes.append(len(starts)) or aim(self, starts, size)
+        trace.Cache, "aim", lambda self, starts, *rest: sizes.append(len(starts)) or aim(self, starts, *rest)
     )
     per_slot = 2 * 2 * 1 * (9 + 20 + 4) * 4 * 4 / 2**30
     args = settings(temperature=3, max_new_tokens=20, engine_memory_gib=3.5 * per_slot)
     responses, computed = written(lm, [range(9)] * 12, diffusion(), args)
     assert len({response.length for response in responses}) > 2
     assert (sizes[0], sizes) == (3, sorted(sizes, reverse=True))  # Full until the queue runs dry.
+    assert sum(sizes) == sum(max(response.steps) for response in responses)  # No forward only commits.
     commits = [(1 + len(response.tokens)) // 4 - 1 for response in responses]
     assert computed == 8 + 4 * (sum(max(response.steps) for response in responses) + sum(commits))
     with pytest.raises(UserError, match="does not hold one sequence"):
