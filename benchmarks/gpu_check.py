@@ -7,11 +7,14 @@ Without a GPU, the same code runs on the CPU at toy size. Each part is a process
 
 import functools
 import json
+import os
 import random
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +33,7 @@ import trace_rl
 from common import pretrained
 
 ON_GPU, CPU = torch.cuda.is_available(), torch.device("cpu")
+REHEARSAL = "--rehearse"  # A timing with two layers: it fills the compiler's cache while the checks run.
 # Settings, and the relative error allowed in the log-probs and in the gradient.
 VARIANTS: dict[str, tuple[dict[str, Any], float]] = {
     "fp32": ({"precision": "fp32"}, 1e-4),
@@ -160,17 +164,57 @@ def check_agent_rl(work: Path) -> None:
     compare(agent_rl, folder, lambda policy, device: policy(episodes, 0.7, device))
 
     # Whole runs in real sandboxes, each step on the weights that sampled it: under vLLM, with its sleep and its sync.
+    for precision, tolerance in {"fp32": 1e-4, "bf16": 5e-2}.items():
+        rows = run_on_ranks(agent_rl, 1, work / precision, model=folder, precision=precision, **terminal_tasks(work))
+        gap = max(row["train/logprob_gap"] for row in rows)
+        report(f"agent_rl, {precision}: the engine's log-probs after each update (absolute)", gap, tolerance)
+
+
+def check_sharding(work: Path) -> None:
+    """Collectives between ranks: FSDP's, HSDP's and context parallelism's, against one rank."""
+    folder, data = save_model("toy", work / "model", initializer_range=0.05), conversations(work, [*range(200, 208)])
+    settings = {"model": folder, "data": data, "batch_size": 4, "max_steps": 3, "lr": 1e-3, "precision": "fp32"}
+    layouts = {1: settings, 4: settings | {"shard_size": 2, "context_parallel": 2}}
+    with ThreadPoolExecutor(2 if ON_GPU else 1) as pool:
+        runs = [pool.submit(run_on_ranks, sft, n, work / str(n), **layout) for n, layout in layouts.items()]
+    expected, ours = (torch.tensor([row["train/grad_norm"] for row in rows.result()]) for rows in runs)
+    expect_close("sft, fp32, 2 x 2 HSDP, context-parallel: gradient norms", ours, expected, 1e-4)
+
+
+def check_engine_ranks(work: Path) -> None:
+    settings = {"model": save_model("toy", work / "model", initializer_range=0.05), "precision": "fp32"}
+    rows = run_on_ranks(agent_rl, 3, work / "run", engine_ranks=1, **settings, **terminal_tasks(work))
+    gap = max(row["train/logprob_gap"] for row in rows)
+    report("agent_rl, fp32, 2 trainers and 1 engine: the engine's log-probs (absolute)", gap, 1e-4)
+
+
+def run_on_ranks(script: Any, count: int, folder: Path, **settings: Any) -> list[dict[str, float]]:
+    """With too few GPUs the ranks share one, each as a node of its own: NCCL allows that, and talks over loopback."""
+    flags = [f"--{name}={value}" for name, value in (settings | {"output_dir": folder}).items()]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": count}
+    meeting |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+    processes = []
+    for rank in range(count):
+        shares_gpu = 0 < torch.cuda.device_count() < count
+        own = {"RANK": rank} | ({"LOCAL_RANK": 0, "NCCL_HOSTID": rank} if shares_gpu else {"LOCAL_RANK": rank})
+        variables = os.environ | {name: str(value) for name, value in (meeting | own).items()}
+        processes.append(subprocess.Popen([sys.executable, script.__file__, *flags], env=variables))
+    while not any(codes := [process.poll() for process in processes]) and None in codes:
+        time.sleep(0.2)
+    for process in processes:
+        process.kill()
+    return metrics(folder) if not any(codes) else sys.exit(f"{script.__name__} failed on {count} ranks")
+
+
+def terminal_tasks(work: Path) -> dict[str, Any]:
+    """Settings for three synchronous steps on tasks whose rewards are random."""
     for name in "abcd":
-        (work / "tasks" / name / "tests").mkdir(parents=True)
+        (work / "tasks" / name / "tests").mkdir(parents=True, exist_ok=True)
         (work / "tasks" / name / "instruction.md").write_text(name)
         (work / "tasks" / name / "tests/test.sh").write_text("echo 0.$RANDOM > /logs/verifier/reward.txt")
-    settings = {"model": folder, "data": work / "tasks", "batch_size": 2, "group_size": 3, "max_staleness": 0}
-    settings |= {"max_turns": 2, "max_new_tokens": 16, "max_length": 2048, "engine_memory_gib": 1, "max_steps": 3}
-    for precision, tolerance in {"fp32": 1e-4, "bf16": 5e-2}.items():
-        command = [f"--{name}={value}" for name, value in (settings | {"precision": precision, "lr": 1e-2}).items()]
-        subprocess.run([sys.executable, agent_rl.__file__, *command, f"--output-dir={work / precision}"], check=True)
-        gaps = [row["train/logprob_gap"] for row in metrics(work / precision)]
-        report(f"agent_rl, {precision}: the engine's log-probs after each update (absolute)", max(gaps), tolerance)
+    settings = {"data": work / "tasks", "batch_size": 2, "group_size": 3, "max_staleness": 0, "max_steps": 3}
+    return settings | {"max_turns": 2, "max_new_tokens": 16, "max_length": 2048, "engine_memory_gib": 1, "lr": 1e-2}
 
 
 def with_arbitrary_rewards(script: Any) -> Any:
@@ -205,8 +249,8 @@ def examples(work: Path, count: int, tokens: int) -> Path:
 
 def measure(what: str, script: Any, work: Path, shape: str, steps: int, **settings: Any) -> None:
     """Medians over the steps after the first, which compiles."""
-    shape = shape if ON_GPU else "toy"
-    settings |= {"model": save_model(shape, work / "model"), "output_dir": work / "run", "max_steps": steps}
+    shape, fewer = shape if ON_GPU else "toy", {"num_hidden_layers": 2} if REHEARSAL in sys.argv else {}
+    settings |= {"model": save_model(shape, work / "model", **fewer), "output_dir": work / "run", "max_steps": steps}
     rows = [row for row in run(script, **settings, save_optimizer=False, export=False) if row["step"] > 1]
     forms = {"step_seconds": ".2f", "tokens_per_second": ",.0f", "mfu": ".1%", "peak_memory_gib": ".1f"}
     columns = [(form, [row[f"perf/{name}"] for row in rows if f"perf/{name}" in row]) for name, form in forms.items()]
@@ -215,8 +259,8 @@ def measure(what: str, script: Any, work: Path, shape: str, steps: int, **settin
 
 
 def time_sft(what: str, work: Path, uneven: bool = False, **settings: Any) -> None:
-    lengths = [8192 - uneven * 101 * index if ON_GPU else 128 for index in range(32)]
-    measure(what, sft, work, "Qwen2.5-1.5B", 4, data=conversations(work, lengths), batch_size=8, **settings)
+    lengths = [8192 - uneven * 101 * index if ON_GPU else 128 for index in range(48)]
+    measure(what, sft, work, "Qwen2.5-1.5B", 3, data=conversations(work, lengths), batch_size=16, **settings)
 
 
 def time_rloo_ebm(work: Path) -> None:
@@ -234,6 +278,8 @@ CHECKS: dict[str, Callable[[Path], None]] = {
     "rloo_ebm": check_rloo_ebm,
     "trace_rl": check_trace_rl,
     "agent_rl": check_agent_rl,
+    "sharding": check_sharding,
+    "engine-ranks": check_engine_ranks,
 }
 TIMINGS: dict[str, Callable[[Path], None]] = {
     "time-sft": functools.partial(time_sft, "sft"),
@@ -246,23 +292,26 @@ TIMINGS: dict[str, Callable[[Path], None]] = {
 }
 
 
-def in_a_process(name: str) -> bool:
-    result = subprocess.run(
-        [sys.executable, __file__, name], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
+def in_a_process(*words: str) -> bool:
+    command = [sys.executable, __file__, *words]
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if REHEARSAL in words:
+        return result.returncode == 0
     rows = [line for line in result.stdout.splitlines() if line.startswith("| ")]
-    print("\n".join(rows) if result.returncode == 0 else f"{name} FAILED:\n{result.stdout[-3000:]}", flush=True)
+    print("\n".join(rows) if result.returncode == 0 else f"{words[0]} FAILED:\n{result.stdout[-3000:]}", flush=True)
     return result.returncode == 0
 
 
 def main(names: list[str]) -> None:
-    if len(names) == 1:
+    if len(names) == 1 or REHEARSAL in names:
         with tempfile.TemporaryDirectory() as work:
             return (CHECKS | TIMINGS)[names[0]](Path(work))
     names = names or [*CHECKS, *TIMINGS]
     print(f"{torch.cuda.get_device_name() if ON_GPU else 'No GPU: toy sizes on the CPU'}, torch {torch.__version__}")
     print("\n| Against fp32 on the CPU | Relative error | Allowed |\n|---|---|---|")
-    with ThreadPoolExecutor(len(CHECKS) if ON_GPU else 1) as pool:  # Their time goes on compiling.
+    with ThreadPoolExecutor(len(names) if ON_GPU else 1) as pool:  # Their time goes on compiling.
+        for name in {*names} & {"time-sft-compiled", "time-rloo_ebm", "time-trace_rl"} if ON_GPU else []:
+            pool.submit(in_a_process, name, REHEARSAL)
         passed = list(pool.map(in_a_process, [name for name in names if name not in TIMINGS]))
     print("\n| Run | Shape | Seconds a step | Tokens a second | MFU | Peak GiB |\n|---|---|---|---|---|---|")
     passed += [in_a_process(name) for name in names if name in TIMINGS]
