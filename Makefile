@@ -6,7 +6,7 @@ EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,vllm)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo demo-rloo-ebm demo-trace-rl demo-agent-rl gpu-check test test-containers lint
+.PHONY: setup demo demo-rloo-ebm demo-trace-rl demo-agent-rl bench what-fits gpu-check test test-containers lint
 
 setup: .venv/installed
 	@{ command -v bwrap && command -v tmux; } >/dev/null || echo "The sandbox needs: sudo apt-get install bubblewrap tmux"
@@ -47,6 +47,12 @@ demo-agent-rl: setup
 	$(TWO_RANKS) agent_rl.py --config configs/demo/agent_rl.yaml --seed $(SEED)
 	$(TWO_RANKS) agent_rl.py --config configs/demo/agent_rl.yaml --seed $(SEED) --shuffle-rewards --output-dir runs/demo-agent-rl/shuffled
 	$(BIN)/python configs/demo/agent_rl_report.py runs/demo-agent-rl
+
+bench: setup
+	$(BIN)/python benchmarks/bench.py $(PARTS)
+
+what-fits: setup
+	$(BIN)/python benchmarks/what_fits.py
 
 gpu-check: setup
 	$(BIN)/python benchmarks/gpu_check.py

@@ -6,15 +6,11 @@ Without a GPU, the same code runs on the CPU at toy size. Each part is a process
 """
 
 import functools
-import json
-import os
 import random
-import socket
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,7 +18,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from inputs import letters, save_model, save_rows
+from inputs import conversations, examples, save_model, save_tasks
+from processes import read_lines, run_on_ranks
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
@@ -75,11 +72,7 @@ def compare(script: Any, folder: Path, score: Callable[[Any, torch.device], Tens
 
 def run(script: Any, **settings: Any) -> list[dict[str, float]]:
     script.main(script.Args(**{key: str(v) if isinstance(v, Path) else v for key, v in settings.items()}))
-    return metrics(settings["output_dir"])
-
-
-def metrics(folder: Path) -> list[dict[str, float]]:
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return read_lines(settings["output_dir"] / "metrics.jsonl")
 
 
 def run_and_resume(script: Any, work: Path, **settings: Any) -> None:
@@ -188,32 +181,10 @@ def check_engine_ranks(work: Path) -> None:
     report("agent_rl, fp32, 2 trainers and 1 engine: the engine's log-probs (absolute)", gap, 1e-4)
 
 
-def run_on_ranks(script: Any, count: int, folder: Path, **settings: Any) -> list[dict[str, float]]:
-    """With too few GPUs the ranks share one, each as a node of its own: NCCL allows that, and talks over loopback."""
-    flags = [f"--{name}={value}" for name, value in (settings | {"output_dir": folder}).items()]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": count}
-    meeting |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
-    processes = []
-    for rank in range(count):
-        shares_gpu = 0 < torch.cuda.device_count() < count
-        own = {"RANK": rank} | ({"LOCAL_RANK": 0, "NCCL_HOSTID": rank} if shares_gpu else {"LOCAL_RANK": rank})
-        variables = os.environ | {name: str(value) for name, value in (meeting | own).items()}
-        processes.append(subprocess.Popen([sys.executable, script.__file__, *flags], env=variables))
-    while not any(codes := [process.poll() for process in processes]) and None in codes:
-        time.sleep(0.2)
-    for process in processes:
-        process.kill()
-    return metrics(folder) if not any(codes) else sys.exit(f"{script.__name__} failed on {count} ranks")
-
-
 def terminal_tasks(work: Path) -> dict[str, Any]:
     """Settings for three synchronous steps on tasks whose rewards are random."""
-    for name in "abcd":
-        (work / "tasks" / name / "tests").mkdir(parents=True, exist_ok=True)
-        (work / "tasks" / name / "instruction.md").write_text(name)
-        (work / "tasks" / name / "tests/test.sh").write_text("echo 0.$RANDOM > /logs/verifier/reward.txt")
-    settings = {"data": work / "tasks", "batch_size": 2, "group_size": 3, "max_staleness": 0, "max_steps": 3}
+    tasks = save_tasks(work / "tasks", ["echo 0.$RANDOM > /logs/verifier/reward.txt"] * 4)
+    settings = {"data": tasks, "batch_size": 2, "group_size": 3, "max_staleness": 0, "max_steps": 3}
     return settings | {"max_turns": 2, "max_new_tokens": 16, "max_length": 2048, "engine_memory_gib": 1, "lr": 1e-2}
 
 
@@ -228,20 +199,6 @@ def with_arbitrary_rewards(script: Any) -> Any:
 
     script.grade = spread
     return script
-
-
-def conversations(work: Path, lengths: list[int]) -> Path:
-    """One short question and one reply that fills the rest: nearly every token is trained."""
-    rng = random.Random(0)
-    texts = ({"user": letters(12, rng), "assistant": letters(length - 32, rng)} for length in lengths)
-    rows = ({"messages": [{"role": role, "content": text} for role, text in row.items()]} for row in texts)
-    return save_rows(work / "conversations.jsonl", rows)
-
-
-def examples(work: Path, count: int, tokens: int) -> Path:
-    rng = random.Random(0)
-    rows = ({"question": letters(tokens // 2, rng), "answer": letters(tokens // 2, rng)} for _ in range(count))
-    return save_rows(work / "examples.jsonl", rows)
 
 
 # ---- Speed ----

@@ -11,16 +11,28 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-SIZES = "model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+SIZES = """model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads
+    head_dim tie_word_embeddings"""
 SHAPES = {
-    "toy": ("qwen3", 320, 128, 192, 2, 4, 2),
-    "Qwen2.5-1.5B": ("qwen2", 151936, 1536, 8960, 28, 12, 2),
-    "Qwen3-1.7B": ("qwen3", 151936, 2048, 6144, 28, 16, 8),  # SDAR-1.7B's too.
+    "toy": ("qwen3", 320, 128, 192, 2, 4, 2, 32, True),
+    "small": ("qwen3", 6656, 384, 2240, 4, 6, 1, 64, True),  # Qwen2.5-1.5B at a quarter width, with its head's share.
+    "Llama-3.2-1B": ("llama", 128256, 2048, 8192, 16, 32, 8, 64, True),
+    "Qwen2.5-1.5B": ("qwen2", 151936, 1536, 8960, 28, 12, 2, 128, True),
+    "Qwen2.5-7B": ("qwen2", 152064, 3584, 18944, 28, 28, 4, 128, False),
+    "Qwen2.5-32B": ("qwen2", 152064, 5120, 27648, 64, 40, 8, 128, False),
+    "Qwen3-1.7B": ("qwen3", 151936, 2048, 6144, 28, 16, 8, 128, True),
+    "SDAR-4B": ("qwen3", 151936, 2560, 9728, 36, 32, 8, 128, False),
+    "Qwen3-8B": ("qwen3", 151936, 4096, 12288, 36, 32, 8, 128, False),
 }
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+def config_of(shape: str, **overrides: Any) -> Any:
+    sizes: dict[str, Any] = dict(zip(SIZES.split(), SHAPES[shape], strict=True))
+    return AutoConfig.for_model(**sizes | overrides)
 
 
 def save_model(shape: str, folder: Path, **overrides: Any) -> Path:
@@ -32,9 +44,7 @@ def save_model(shape: str, folder: Path, **overrides: Any) -> Path:
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=CHATML)
     tokenizer.save_pretrained(folder)
 
-    sizes: dict[str, Any] = dict(zip(SIZES.split(), SHAPES[shape], strict=True))
-    sizes |= {"head_dim": sizes["hidden_size"] // sizes["num_attention_heads"], "tie_word_embeddings": True}
-    config = AutoConfig.for_model(**sizes | {"eos_token_id": tokenizer.eos_token_id} | overrides)
+    config = config_of(shape, eos_token_id=tokenizer.eos_token_id, **overrides)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
@@ -48,3 +58,26 @@ def letters(count: int, rng: random.Random) -> str:
 def save_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def conversations(work: Path, lengths: list[int]) -> Path:
+    """One short question and one reply that fills the rest: nearly every token is trained."""
+    rng = random.Random(0)
+    texts = ({"user": letters(12, rng), "assistant": letters(length - 32, rng)} for length in lengths)
+    rows = ({"messages": [{"role": role, "content": text} for role, text in row.items()]} for row in texts)
+    return save_rows(work / "conversations.jsonl", rows)
+
+
+def examples(work: Path, count: int, tokens: int) -> Path:
+    rng = random.Random(0)
+    rows = ({"question": letters(tokens // 2, rng), "answer": letters(tokens // 2, rng)} for _ in range(count))
+    return save_rows(work / "examples.jsonl", rows)
+
+
+def save_tasks(folder: Path, tests: list[str]) -> Path:
+    """A terminal task for each test script."""
+    for index, test in enumerate(tests):
+        (folder / f"{index}/tests").mkdir(parents=True, exist_ok=True)
+        (folder / f"{index}/instruction.md").write_text(f"Task {index}")
+        (folder / f"{index}/tests/test.sh").write_text(test)
+    return folder

@@ -1,0 +1,49 @@
+"""Measure each script beside its peer, on the CPU, and see how its costs grow. docs/performance.md has the figures.
+
+    python benchmarks/bench.py [NAME ...] [--agent-data FILE]
+
+Ratios are medians over steps. It fails if two sides compute different things, but not if a target is missed.
+"""
+
+import argparse
+import functools
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import bench_agent_rl
+import bench_rloo_ebm
+import bench_scaling
+import bench_sft
+import bench_trace_rl
+import torch
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--agent-data", type=Path, help="conversations for trl; every assistant turn must be trained")
+    args = parser.parse_args()
+    parts: dict[str, Callable[[Path], None]] = {
+        "trl": functools.partial(bench_sft.against_trl, data=args.agent_data),
+        "branches": bench_sft.against_separate_turns,
+        "rloo_ebm": bench_rloo_ebm.against_a_sequence_per_sample,
+        "scoring": bench_trace_rl.against_a_row_per_round,
+        "sampler": bench_trace_rl.against_fixed_batches,
+        "asynchrony": bench_agent_rl.against_synchronous,
+        "data-size": bench_scaling.ten_times_the_data,
+        "length": bench_scaling.ten_times_the_length,
+    }
+    if unknown := {*args.names} - parts.keys():
+        parser.error(f"unknown part {min(unknown)!r}: choose from {', '.join(parts)}")
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
+    print("| Comparison | Ratio | Spread | Target | Notes |\n|---|---|---|---|---|", flush=True)
+    for name in args.names or parts:
+        with tempfile.TemporaryDirectory() as work:
+            parts[name](Path(work))
+
+
+if __name__ == "__main__":
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    main()

@@ -1,0 +1,124 @@
+"""sft.py against TRL's SFTTrainer, and its branches against one sequence per turn."""
+
+import importlib.resources
+import json
+import random
+import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from inputs import letters, save_model, save_rows
+from turns import Clock, expect_same, in_turn, row, seconds, speedups
+
+import sft
+from common import pretrained, storage
+
+SMOL, BATCH, STEPS, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 5, 5e-5
+
+
+def against_trl(work: Path, data: Path | None = None) -> None:
+    data = data or save_rows(work / "data.jsonl", (debugging_session(seed) for seed in range(BATCH * STEPS)))
+    ours, theirs = in_turn(partial(train_with_sft, data), partial(train_with_trl, data, work))
+    expect_same(ours, theirs, "loss", "grad_norm")
+    row("sft.py against TRL: speed", speedups(ours, theirs), "1.35", seconds(ours, theirs))
+    own, other = (steps[-1]["resident"] / 2**30 for steps in (ours, theirs))
+    row("... peak resident memory", [own / other], "below 1", f"{own:.1f} GiB against {other:.1f} GiB")
+    shares = [step["flops"] / step["seconds"] / step["matmul_rate"] for step in ours[1:]]
+    row("... model FLOPs over the matmul rate", shares, "0.85", f"of {ours[-1]['matmul_rate'] / 1e9:.0f} GFLOP/s")
+
+
+def debugging_session(seed: int) -> dict[str, Any]:
+    """About 650 tokens, a fifth of them the agent's."""
+    rng, names = random.Random(seed), ["cache", "parser", "queue", "token", "index", "buffer", "route", "schema"]
+    messages = [{"role": "user", "content": f"Find out why the {rng.choice(names)} tests fail."}]
+    for name in rng.choices(names, k=rng.randint(3, 4)):
+        found = (f"lib/{rng.choice(names)}.py:{rng.randint(1, 400)}:    return load_{name}(self)" for _ in range(9))
+        messages.append({"role": "assistant", "content": f"Who calls it?\n```sh\ngrep -rn load_{name} lib\n```"})
+        messages.append({"role": "user", "content": "\n".join(found)})
+    return {"messages": [*messages, {"role": "assistant", "content": f"The last caller gives the {name} no default."}]}
+
+
+def train_with_sft(data: Path, clock: Clock) -> None:
+    args = sft.Args(SMOL, data=str(data), lr=LR, weight_decay=0, micro_batch_size=1)
+    device, folder = sft.init_distributed(600), storage.fetch_model(SMOL)
+    conversations = sft.Conversations(sft.Encoder(pretrained.load_tokenizer(folder), args), 8192, held_out=False)
+    policy = sft.load_sharded(folder, sft.Policy, args, device).train()
+    optimizer = sft.make_optimizer(policy, args)
+    for step in range(STEPS):
+        batch = conversations.packs[step * BATCH :][:BATCH]
+        layout = sft.Layout([sft.Example(*conversations.table[index]) for (index,) in batch], device)
+        work = {"flops": sft.model_flops(policy.lm.config, layout), "matmul_rate": matmul_rate(policy.lm.config)}
+        clock.start()
+        metrics = sft.train_step(policy, optimizer, conversations, batch, args, device)
+        clock.stop(loss=metrics["train/loss"], grad_norm=metrics["train/grad_norm"], **work)
+
+
+def matmul_rate(config: Any, tokens: int = 640, repeats: int = 20) -> float:
+    """FLOP/s of an MLP projection's three products: its output, and the gradients of its input and its weight."""
+    inputs, weight = torch.randn(tokens, config.hidden_size), torch.randn(config.intermediate_size, config.hidden_size)
+    outputs, began = inputs @ weight.T, time.perf_counter()
+    for _ in range(repeats):
+        inputs @ weight.T, outputs @ weight, outputs.T @ inputs
+    return 6 * tokens * weight.numel() * repeats / (time.perf_counter() - began)
+
+
+def train_with_trl(data: Path, work: Path, clock: Clock) -> None:
+    """At its fastest on a CPU: one conversation per forward, so no padding, and no recomputation."""
+    import datasets
+    import transformers
+    import trl
+
+    class Timer(transformers.TrainerCallback):
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            clock.start()
+
+        def on_log(self, *args: Any, **kwargs: Any) -> None:
+            if "loss" in (logs := kwargs["logs"]):
+                clock.stop(loss=logs["loss"], grad_norm=logs["grad_norm"])
+
+    settings: dict[str, Any] = {"output_dir": str(work / "trl"), "report_to": "none", "save_strategy": "no"}
+    settings |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "assistant_only_loss": True}
+    settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH, "max_steps": STEPS}
+    settings |= {"learning_rate": LR, "lr_scheduler_type": "constant", "optim": "adamw_torch_fused", "max_length": None}
+    settings |= {"train_sampling_strategy": "sequential", "logging_steps": 1, "disable_tqdm": True}
+    rows = datasets.Dataset.from_list([json.loads(line) for line in data.read_text().splitlines()])
+    config = trl.SFTConfig(**settings, model_init_kwargs={"dtype": torch.float32})
+    trl.SFTTrainer(SMOL, config, train_dataset=rows, callbacks=[Timer()]).train()
+
+
+def against_separate_turns(work: Path) -> None:
+    folder = save_model("small", work / "model")
+    ours, theirs = in_turn(*(partial(train_on_turns, folder, 16, merge) for merge in (True, False)))
+    expect_same(ours, theirs, "loss", "grad_norm")
+    counted, measured = theirs[0]["flops"] / ours[0]["flops"], speedups(ours, theirs)
+    row("sft.py's branches against a sequence per turn: speed", measured, "", seconds(ours, theirs))
+    row("... over the ratio of their FLOPs", [ratio / counted for ratio in measured], "0.8", f"of {counted:.1f}")
+
+
+def train_on_turns(folder: Path, turns: int, merge: bool, clock: Clock) -> None:
+    """One conversation under Qwen3's template. The baseline is this same code, given each turn's sequence apart."""
+    template = str(importlib.resources.files("trl") / "chat_templates/qwen3.jinja")
+    args, device, messages = sft.Args("", data="unread"), sft.init_distributed(600), list[dict[str, str]]()
+    rng, encoder = random.Random(0), sft.Encoder(pretrained.load_tokenizer(folder, template), args)
+    for _ in range(turns):
+        messages.append({"role": "user", "content": letters(120, rng)})
+        messages.append({"role": "assistant", "content": letters(10, rng), "reasoning_content": letters(10, rng)})
+    texts = sft.texts_to_train(encoder.chat_turns({"messages": messages}, Counter()))
+    sequences = list(encoder.sequences(texts, Counter()))
+    examples: Any = map(sft.trunk_and_branches, [sequences] if merge else [[sequence] for sequence in sequences])
+    layouts, trained = [sft.Layout([example], device) for example in examples], sum(len(t) for _, t in sequences)
+    policy = sft.load_sharded(folder, sft.Policy, args, device).train()
+    optimizer, flops = sft.make_optimizer(policy, args), sum(sft.model_flops(policy.lm.config, x) for x in layouts)
+    for _ in range(4):
+        clock.start()
+        loss = 0.0
+        for layout in layouts:
+            (share := sft.loss_share(policy(layout), trained)).backward()
+            loss += share.item()
+        grad_norm = sft.clip_gradients(policy.parameters(), args.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        clock.stop(loss=loss, grad_norm=grad_norm, flops=flops)

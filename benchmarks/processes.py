@@ -1,0 +1,37 @@
+"""Runs a script on ranks of its own, on this machine."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def run_on_ranks(script: Any, count: int, folder: Path, **settings: Any) -> list[dict[str, float]]:
+    """With too few GPUs the ranks share one, each as a node of its own: NCCL allows that, and talks over loopback."""
+    flags = [f"--{name}={value}" for name, value in (settings | {"output_dir": folder}).items()]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": count}
+    meeting |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+    processes = []
+    for rank in range(count):
+        shares_gpu = 0 < torch.cuda.device_count() < count
+        own = {"RANK": rank} | ({"LOCAL_RANK": 0, "NCCL_HOSTID": rank} if shares_gpu else {"LOCAL_RANK": rank})
+        variables = os.environ | {name: str(value) for name, value in (meeting | own).items()}
+        processes.append(subprocess.Popen([sys.executable, script.__file__, *flags], env=variables, stdout=sys.stderr))
+    while not any(codes := [process.poll() for process in processes]) and None in codes:
+        time.sleep(0.2)
+    for process in processes:
+        process.kill()
+    if any(codes):
+        sys.exit(f"{script.__name__} failed on {count} ranks")
+    return read_lines(folder / "metrics.jsonl")
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]

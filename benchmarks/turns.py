@@ -1,0 +1,74 @@
+"""Times two implementations of one job. Each has a process of its own, and they take the same steps in turn."""
+
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+Step = dict[str, Any]  # `seconds`, `resident` bytes at the peak so far, and whatever the side reports.
+
+
+class Clock:
+    """A side calls `start` and `stop` around each step. Without a pipe it has the machine to itself."""
+
+    def __init__(self, pipe: Any = None) -> None:
+        self.pipe, self.steps = pipe, list[Step]()
+
+    def start(self) -> None:
+        if self.pipe:
+            self.pipe.send(None)
+            self.pipe.recv()
+        self.began = time.perf_counter()
+
+    def stop(self, **reported: Any) -> None:
+        seconds, resident = time.perf_counter() - self.began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        self.steps.append({"seconds": seconds, "resident": resident, **reported})
+
+
+def in_turn(*sides: Callable[[Clock], None]) -> list[list[Step]]:
+    """Each side's steps. Only one side works at a time, so a machine that drifts slows both alike."""
+    context, pipes = multiprocessing.get_context("spawn"), []
+    for side in sides:
+        ours, theirs = context.Pipe()
+        context.Process(target=_play, args=(side, theirs), daemon=True).start()
+        theirs.close()  # So that a side's death ends the wait for it.
+        pipes.append(ours)
+    results = [pipe.recv() for pipe in pipes]
+    while None in results:
+        for index, pipe in enumerate(pipes):
+            if results[index] is None:
+                pipe.send(None)
+                results[index] = pipe.recv()
+    return results
+
+
+def _play(side: Callable[[Clock], None], pipe: Any) -> None:
+    sys.stdout = sys.stderr  # The table alone goes to standard output.
+    side(clock := Clock(pipe))
+    pipe.send(clock.steps)
+
+
+def expect_same(ours: list[Step], theirs: list[Step], *names: str) -> None:
+    for name in names:
+        for first, second in zip(ours, theirs, strict=True):
+            np.testing.assert_allclose(first[name], second[name], 1e-3, 1e-6, err_msg=f"the two sides differ in {name}")
+
+
+def speedups(ours: list[Step], theirs: list[Step]) -> list[float]:
+    """For each step but the first, which warms up."""
+    return [other["seconds"] / own["seconds"] for own, other in zip(ours[1:], theirs[1:], strict=True)]
+
+
+def row(what: str, values: Sequence[float], target: str, note: str = "") -> None:
+    spread = f"{min(values):.2f} to {max(values):.2f}" if len(values) > 1 else ""
+    print(f"| {what} | {statistics.median(values):.2f} | {spread} | {target} | {note} |", flush=True)
+
+
+def seconds(ours: list[Step], theirs: list[Step]) -> str:
+    own, other = (statistics.median(step["seconds"] for step in steps[1:]) for steps in (ours, theirs))
+    return f"{own:.1f} s against {other:.1f} s"
