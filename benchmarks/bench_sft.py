@@ -17,6 +17,7 @@ import sft
 from common import pretrained, storage
 
 SMOL, BATCH, STEPS, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 5, 5e-5
+TEMPLATES = importlib.resources.files("trl") / "chat_templates"
 
 
 def against_trl(work: Path, data: Path | None = None) -> None:
@@ -84,6 +85,12 @@ def train_with_trl(data: Path, work: Path, clock: Clock) -> None:
     settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH, "max_steps": STEPS}
     settings |= {"learning_rate": LR, "lr_scheduler_type": "constant", "optim": "adamw_torch_fused", "max_length": None}
     settings |= {"train_sampling_strategy": "sequential", "logging_steps": 1, "disable_tqdm": True}
+    # TRL's own template also trains the newline after each stop token, which a model never has to write.
+    template = (TEMPLATES / "smollm2_training.jinja").read_text()
+    end = "{%- endgeneration %}"
+    template = template.replace("['content'] + '<|im_end|>\\n'", "['content'] + '<|im_end|>'")
+    (work / "template.jinja").write_text(template.replace(end, end + "{{- '\\n' }}"))
+    settings["chat_template_path"] = str(work / "template.jinja")
     rows = datasets.Dataset.from_list([json.loads(line) for line in data.read_text().splitlines()])
     config = trl.SFTConfig(**settings, model_init_kwargs={"dtype": torch.float32})
     trl.SFTTrainer(SMOL, config, train_dataset=rows, callbacks=[Timer()]).train()
@@ -100,7 +107,7 @@ def against_separate_turns(work: Path) -> None:
 
 def train_on_turns(folder: Path, turns: int, merge: bool, clock: Clock) -> None:
     """One conversation under Qwen3's template. The baseline is this same code, given each turn's sequence apart."""
-    template = str(importlib.resources.files("trl") / "chat_templates/qwen3.jinja")
+    template = str(TEMPLATES / "qwen3.jinja")
     args, device, messages = sft.Args("", data="unread"), sft.init_distributed(600), list[dict[str, str]]()
     rng, encoder = random.Random(0), sft.Encoder(pretrained.load_tokenizer(folder, template), args)
     for _ in range(turns):
