@@ -55,12 +55,12 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from common import UserError, pretrained, ranks, sandbox, storage
+from common import UserError, pretrained, ranks, sandbox, stopping, storage
 from common.checkpoint import RunStore
 from common.config import JsonObject, due_steps, is_interval, launch, require
 from common.logging import Logger, performance, say, warn
 from common.sandbox import Sandbox, SandboxBrokenError, SandboxError
-from common.tasks import Task, read_tasks
+from common.tasks import Task, fingerprint, read_tasks
 
 if TYPE_CHECKING:  # Slow imports wait until they are needed, so that --help is quick.
     from transformers import PreTrainedConfig
@@ -280,6 +280,8 @@ class Args:
 
     compile: bool = False
     """Compile each layer and the head: faster steps on a GPU, after a minute or so of compiling."""
+    s3_timeout: float = 3600
+    """Seconds for which a failed upload is tried again, while training goes on."""
 
     def __post_init__(self) -> None:
         sizes = "sandbox_cpus sandbox_memory_mb sandbox_storage_mb max_turns max_length max_new_tokens max_episodes"
@@ -305,6 +307,7 @@ class Args:
         require(self, "error_treatments", lambda x: all(t in treatments for t in x.values()), f"any of {treatments}")
         require(self, "eval_every save_every", is_interval, "a whole number of steps, a share below 1, or epoch")
         require(self, "s3_output", storage.is_s3, "an s3:// prefix")
+        require(self, "s3_timeout", lambda x: x >= 0, "0 or more")
         require(self, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
         if not self.sandbox.startswith("harbor:"):  # Whose providers bring error classes of their own.
             known = {
@@ -1056,10 +1059,27 @@ def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float
     squares = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards]).double().square().sum()
     dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
     if not math.isfinite(norm := squares.sqrt().item()):
-        raise UserError(f"the gradient norm is {norm}; stopped before it could reach the weights")
+        raise UserError(f"the gradient norm is {norm}")
     if norm > max_norm:
         torch._foreach_mul_(shards, max_norm / norm)
     return norm
+
+
+def update(optimizer: torch.optim.Optimizer, max_norm: float, *parts: Iterable[nn.Parameter]) -> dict[str, float]:
+    """Clip each part's gradient and step, unless one is not finite. The ranks share the norms, and skip as one."""
+    counts = optimizer.param_groups[0]
+    try:
+        norms = [clip_gradients(parameters, max_norm) for parameters in parts]
+    except UserError as error:
+        norms, counts["skipped"] = [], counts.get("skipped", 0) + 1
+        if counts["skipped"] == 3:
+            raise UserError(f"{error}, after two other updates in a row were skipped") from error
+        warn(f"an update is skipped: {error}")
+    else:
+        counts["skipped"] = 0
+        optimizer.step()
+    optimizer.zero_grad()
+    return {"grad_norm": norms[0], "skipped": 0} if norms else {"skipped": 1}
 
 
 # ---- Engines: two samplers behind the same calls. Neither reads weights from a file ----
@@ -1419,12 +1439,15 @@ class Dispatcher:
                     self.waiting.extendleft(self.new_group(task, split))
 
     def has_enough(self) -> bool:
-        return len(self.finished[self.wanted_split]) >= self.wanted_count
+        """Also once the job is asked to stop, unless an evaluation is under way."""
+        is_called_off = self.wanted_split == "train" and stopping.noted() != 0
+        return is_called_off or len(self.finished[self.wanted_split]) >= self.wanted_count
 
     def take(self) -> list[Group]:
         self.wait_for(self.has_enough)
         with self.changed:
-            return [self.finished[self.wanted_split].popleft() for _ in range(self.wanted_count)]
+            finished = self.finished[self.wanted_split]
+            return [finished.popleft() for _ in range(min(len(finished), self.wanted_count))]
 
     def wait_for(self, condition: Callable[[], bool]) -> None:
         with self.changed:
@@ -1483,6 +1506,7 @@ class Roles:
 def serve_as_engine(worker: Worker, roles: Roles) -> None:
     """All that an engine rank does."""
     dtype, device = compute_dtype(worker.args, worker.device), worker.device
+    stopping.defer()  # The trainers need it until the end of the step, and then tell it to stop.
     while (orders := worker.run(roles.links[0].ask)).pause == "load":
         empty = ((name, torch.empty(shape, dtype=dtype, device=device)) for name, shape in orders.shapes)
         worker.load(((name, roles.broadcast(tensor)) for name, tensor in empty), orders.version)
@@ -1588,30 +1612,21 @@ def learn(
     dist.all_reduce(totals)
     dist.all_reduce(largest_gap, dist.ReduceOp.MAX)
     mean_loss, clipped_tokens, gap, tokens, computed = totals.tolist()
-    metrics = {"loss": mean_loss, "lr": optimizer.param_groups[0]["lr"], "tokens": int(tokens), "skipped": 0}
+    metrics = {"loss": mean_loss, "lr": optimizer.param_groups[0]["lr"], "tokens": int(tokens)}
     if tokens:
         metrics |= {
             "clipped": clipped_tokens / tokens,
             "logprob_gap": gap / tokens,
             "logprob_gap_max": largest_gap.item(),
         }
-    try:
-        metrics["grad_norm"] = clip_gradients(policy.parameters(), args.max_grad_norm)
-        optimizer.step()
-    except UserError as error:  # Every rank has the same norm, so all come here together.
-        warn(f"an update is skipped: {error}")
-        metrics["skipped"] = 1
-    optimizer.zero_grad()
-    return metrics, int(computed)
+    return metrics | update(optimizer, args.max_grad_norm, policy.parameters()), int(computed)
 
 
 def train_step(
-    policy: Any, optimizer: torch.optim.Optimizer, rollouts: Rollouts, step: int, args: Args, device: torch.device
-) -> tuple[dict[str, float], list[Group]]:
-    """Wait for B groups, and learn from them. The groups and most of the metrics are only on rank 0."""
-    began, share = time.perf_counter(), list[Any]([None])
-    groups = rollouts.collect("train", args.batch_size)
-    waited, shares = time.perf_counter() - began, deal(groups, step, args) if groups else None
+    policy: Any, optimizer: torch.optim.Optimizer, groups: list[Group], step: int, args: Args, device: torch.device
+) -> tuple[dict[str, float], int]:
+    """Learn from B groups. They, and most of the metrics, are only on rank 0. Also returns the tokens computed."""
+    share, shares = list[Any]([None]), deal(groups, step, args) if groups else None
     dist.scatter_object_list(share, shares, group=ranks.patient_group())
     learnt, computed = learn(policy, optimizer, share[0], args, device)
     # A group is as old as its first sampled token, however long it queued before that.
@@ -1619,9 +1634,7 @@ def train_step(
     spanning = sum(first != last for group in groups for episode in group for first, last in episode.versions)
     metrics = summary(groups) | learnt | {"spanning_replies": spanning}
     metrics |= {"staleness": sum(ages) / args.batch_size, "staleness_max": max(ages, default=0)}
-    sampled, costs = rollouts.costs()
-    costs |= performance(began, computed + sampled, device) | {"perf/trainer_wait_seconds": waited}
-    return {f"train/{name}": value for name, value in metrics.items()} | costs, groups
+    return {f"train/{name}": value for name, value in metrics.items()}, computed
 
 
 def summary(groups: list[Group]) -> dict[str, float]:
@@ -1696,8 +1709,12 @@ def train(
     listing = json.dumps([(task.path, task.instruction) for task in tasks["train"]])
     identity = {"model": pretrained.fingerprint(folder), "data": hashlib.sha256(listing.encode()).hexdigest()[:16]}
     identity |= {name: getattr(args, name) for name in ("batch_size", "seed")}
+    store.inputs |= {
+        f"the {split} tasks' files": ranks.once(functools.partial(fingerprint, tasks[split])) for split in tasks
+    }
+    store.inputs["the templates"] = hashlib.sha256((chat.template + chat.first + chat.later).encode()).hexdigest()[:16]
     resumed = store.resume(state, optimizer, identity, total) if args.resume else None
-    logger, skipped = Logger(args, total, resumed), 0
+    logger = Logger(args, total, resumed)
     steps_per_epoch = max(1, len(trained) // args.batch_size)
     evaluations = due_steps(args.eval_every, args.eval_at_start, steps_per_epoch, total) if tasks["eval"] else set()
     saves = set() if args.eval_only else due_steps(args.save_every, args.save_at_start, steps_per_epoch, total)
@@ -1714,9 +1731,14 @@ def train(
         if step > 0:  # Step 0 trains nothing: it is the model as it came.
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(step - 1, total, args.lr, args.warmup_ratio, args.lr_schedule)
-            metrics, groups = train_step(policy, optimizer, rollouts, step, args, device)
-            if (skipped := skipped + 1 if metrics["train/skipped"] else 0) == 3:
-                raise UserError("the gradient was not finite in 3 steps in a row")
+            began, groups = time.perf_counter(), rollouts.collect("train", args.batch_size)
+            if store.is_asked_to_stop():  # A signal cuts the wait short, since it can last half an hour.
+                rollouts.close()
+                store.stop(step - 1, state, optimizer, identity)
+            waited = time.perf_counter() - began
+            metrics, computed = train_step(policy, optimizer, groups, step, args, device)
+            sampled, costs = rollouts.costs()
+            metrics |= costs | performance(began, computed + sampled, device) | {"perf/trainer_wait_seconds": waited}
             trained[ranks.once(functools.partial(list, [group[0].task for group in groups]))] = True
             if ends_epoch := step % steps_per_epoch == 0:  # Nothing is under way: only whole batches were admitted.
                 trained.zero_()

@@ -261,6 +261,8 @@ class Args:
 
     compile: bool = False
     """Compile each layer and the head: faster steps on a GPU, after a minute or so of compiling."""
+    s3_timeout: float = 3600
+    """Seconds for which a failed upload is tried again, while training goes on."""
 
     def __post_init__(self) -> None:
         sizes = "row_length max_rows first_anchor stride rollout_length batch_size epochs max_steps micro_batch_size"
@@ -285,6 +287,7 @@ class Args:
         intervals = "eval_every save_every benchmark_every"
         require(self, intervals, is_interval, "a whole number of steps, a share below 1, or epoch")
         require(self, "s3_output", storage.is_s3, "an s3:// prefix")
+        require(self, "s3_timeout", lambda x: x >= 0, "0 or more")
         require(self, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
         if (span := self.row_length - self.first_anchor - self.rollout_length) < 0 or span % self.stride:
             raise UserError(
@@ -883,10 +886,27 @@ def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float
     squares = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards]).double().square().sum()
     dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
     if not math.isfinite(norm := squares.sqrt().item()):
-        raise UserError(f"the gradient norm is {norm}; stopped before it could reach the weights")
+        raise UserError(f"the gradient norm is {norm}")
     if norm > max_norm:
         torch._foreach_mul_(shards, max_norm / norm)
     return norm
+
+
+def update(optimizer: torch.optim.Optimizer, max_norm: float, *parts: Iterable[nn.Parameter]) -> dict[str, float]:
+    """Clip each part's gradient and step, unless one is not finite. The ranks share the norms, and skip as one."""
+    counts = optimizer.param_groups[0]
+    try:
+        norms = [clip_gradients(parameters, max_norm) for parameters in parts]
+    except UserError as error:
+        norms, counts["skipped"] = [], counts.get("skipped", 0) + 1
+        if counts["skipped"] == 3:
+            raise UserError(f"{error}, after two other updates in a row were skipped") from error
+        warn(f"an update is skipped: {error}")
+    else:
+        counts["skipped"] = 0
+        optimizer.step()
+    optimizer.zero_grad()
+    return {"grad_norm": norms[0], "skipped": 0} if norms else {"skipped": 1}
 
 
 # ---- Training and evaluation ----
@@ -984,7 +1004,6 @@ def train_step(
     totals = sum_over_ranks(sums, device)
     models.reshard()
     metrics = {"loss": sum(weights[name] * totals.get(name, 0) for name in ("rl_loss", "ce", "kl"))}
-    metrics["grad_norm"] = clip_gradients(models.policy.parameters(), args.max_grad_norm)
     pairs = [(models.head, models.critic_head), (models.features, models.critic_backbone)]
     critic = [
         (a, p)
@@ -992,13 +1011,11 @@ def train_step(
         if average and part
         for a, p in zip(average.parameters(), part.parameters(), strict=True)
     ]
-    if critic:
-        clip_gradients([parameter for _, parameter in critic], args.max_grad_norm)
-    optimizer.step()
-    optimizer.zero_grad()
-    for average, parameter in critic:
+    parts = [list(models.policy.parameters()), [parameter for _, parameter in critic]]
+    metrics |= update(optimizer, args.max_grad_norm, *filter(None, parts))
+    for average, parameter in [] if metrics["skipped"] else critic:
         average.lerp_(parameter.detach(), 1 - args.critic_ema)
-    if args.kl_target:
+    if args.kl_target and not metrics["skipped"]:
         error = min(max(totals["kl"] / args.kl_target - 1, -0.2), 0.2)
         models.kl_scale.mul_(1 + error * args.batch_size * args.group_size / args.kl_horizon)
 
@@ -1307,6 +1324,7 @@ def main(args: Args) -> None:
     identity |= {"data": data.table.fingerprint, "rows": data.rows} if data else {}
     identity |= {name: getattr(args, name) for name in ("row_length", "batch_size", "seed")}
     identity |= {"trained parts": [name for name, _ in state.named_children()]}
+    store.inputs["the held-out data"] = held_out and held_out.table.fingerprint
     resumed = store.resume(state, optimizer, identity, total) if args.resume else None
     logger = Logger(args, total, resumed)
     evaluations = due_steps(args.eval_every, args.eval_at_start, steps_per_epoch, total)
@@ -1314,6 +1332,8 @@ def main(args: Args) -> None:
     saves = due_steps(args.save_every, args.save_at_start, steps_per_epoch, total) if data else set()
 
     for step in range(0 if resumed is None else resumed + 1, total + 1):
+        if store.is_asked_to_stop():
+            store.stop(step - 1, state, optimizer, identity)
         reports = []  # (metrics, samples)
         if data and step > 0:  # Step 0 trains nothing: it is the model as it came.
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):

@@ -168,6 +168,8 @@ class Args:
     """Compile each layer and the head: faster steps on a GPU, after a minute or so of compiling."""
     context_parallel: int = 1
     """Split each forward's tokens over this many ranks, for conversations too long for one GPU."""
+    s3_timeout: float = 3600
+    """Seconds for which a failed upload is tried again, while training goes on."""
 
     def __post_init__(self) -> None:
         counts = "max_length batch_size epochs max_steps micro_batch_size shard_size log_every context_parallel"
@@ -177,6 +179,7 @@ class Args:
         require(self, "adam_beta1 adam_beta2", lambda x: 0 <= x < 1, "at least 0 and below 1")
         require(self, "eval_every save_every", is_interval, "a whole number of steps, a share below 1, or epoch")
         require(self, "s3_output", storage.is_s3, "an s3:// prefix")
+        require(self, "s3_timeout", lambda x: x >= 0, "0 or more")
         require(self, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
         if (self.eval_data if self.eval_only else self.data) is None:
             raise UserError("--eval-only needs --eval-data" if self.eval_only else "training needs --data")
@@ -876,13 +879,12 @@ def train_step(
         totals[1] += len(layout.tokens)
         totals[2] += model_flops(policy.lm.config, layout)
     dist.all_reduce(totals)
-    grad_norm = clip_gradients(policy.parameters(), args.max_grad_norm)
-    optimizer.step()
-    optimizer.zero_grad()
+    outcome = update(optimizer, args.max_grad_norm, policy.parameters())
     totals[1:] /= args.context_parallel  # A team's ranks have each counted the whole forward.
     mean_loss, computed, flops = totals.tolist()
-    metrics = {"train/loss": mean_loss, "train/grad_norm": grad_norm, "train/lr": optimizer.param_groups[0]["lr"]}
-    return metrics | {"train/tokens": step_tokens} | performance(began, int(computed), device, flops)
+    metrics = {"loss": mean_loss, **outcome, "lr": optimizer.param_groups[0]["lr"], "tokens": step_tokens}
+    costs = performance(began, int(computed), device, flops)
+    return {f"train/{name}": value for name, value in metrics.items()} | costs
 
 
 def model_flops(config: Any, layout: Layout) -> int:
@@ -905,10 +907,27 @@ def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float
     squares = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards]).double().square().sum()
     dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
     if not math.isfinite(norm := squares.sqrt().item()):
-        raise UserError(f"the gradient norm is {norm}; stopped before it could reach the weights")
+        raise UserError(f"the gradient norm is {norm}")
     if norm > max_norm:
         torch._foreach_mul_(shards, max_norm / norm)
     return norm
+
+
+def update(optimizer: torch.optim.Optimizer, max_norm: float, *parts: Iterable[nn.Parameter]) -> dict[str, float]:
+    """Clip each part's gradient and step, unless one is not finite. The ranks share the norms, and skip as one."""
+    counts = optimizer.param_groups[0]
+    try:
+        norms = [clip_gradients(parameters, max_norm) for parameters in parts]
+    except UserError as error:
+        norms, counts["skipped"] = [], counts.get("skipped", 0) + 1
+        if counts["skipped"] == 3:
+            raise UserError(f"{error}, after two other updates in a row were skipped") from error
+        warn(f"an update is skipped: {error}")
+    else:
+        counts["skipped"] = 0
+        optimizer.step()
+    optimizer.zero_grad()
+    return {"grad_norm": norms[0], "skipped": 0} if norms else {"skipped": 1}
 
 
 @torch.no_grad()
@@ -950,12 +969,15 @@ def main(args: Args) -> None:
     optimizer = make_optimizer(policy, args)
     identity = {"model": pretrained.fingerprint(folder), "data": data.table.fingerprint, "packs": len(data.packs)}
     identity |= {"batch_size": args.batch_size, "seed": args.seed}
+    store.inputs["the held-out data"] = held_out and held_out.table.fingerprint
     resumed = store.resume(policy, optimizer, identity, total) if args.resume else None
     logger = Logger(args, total, resumed)
     evaluations = due_steps(args.eval_every, args.eval_at_start, steps_per_epoch, total)
     saves = set() if args.eval_only else due_steps(args.save_every, args.save_at_start, steps_per_epoch, total)
 
     for step in range(0 if resumed is None else resumed + 1, total + 1):
+        if store.is_asked_to_stop():
+            store.stop(step - 1, policy, optimizer, identity)
         metrics = {}
         if step > 0:  # Step 0 trains nothing: it is the model as it came.
             torch.manual_seed(hash((args.seed, step, dist.get_rank())))  # So that there is no random state to save.

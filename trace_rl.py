@@ -51,7 +51,7 @@ from torch.utils.checkpoint import checkpoint
 from common import UserError, pretrained, ranks, sandbox, storage
 from common.checkpoint import RunStore
 from common.config import due_steps, is_interval, launch, require
-from common.data import Table, fields_of, parsed, read_rows, text_in
+from common.data import MOST_ROW, Table, fields_of, parsed, read_rows, text_in
 from common.logging import Logger, performance, say, warn
 
 if TYPE_CHECKING:  # Slow imports wait until they are needed, so that --help is quick.
@@ -222,6 +222,8 @@ class Args:
 
     compile: bool = False
     """Compile each layer and the head: faster steps on a GPU, after a minute or so of compiling."""
+    s3_timeout: float = 3600
+    """Seconds for which a failed upload is tried again, while training goes on."""
 
     def __post_init__(self) -> None:
         sizes = (
@@ -241,6 +243,7 @@ class Args:
         require(self, "eval_top_k", lambda x: len(x) == pairs and min(x, default=-1) >= 0, "one count per strategy")
         require(self, "eval_every save_every", is_interval, "a whole number of steps or a share below 1")
         require(self, "s3_output", storage.is_s3, "an s3:// prefix")
+        require(self, "s3_timeout", lambda x: x >= 0, "0 or more")
         require(self, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
         if (self.eval_data if self.eval_only else self.data) is None:
             raise UserError("--eval-only needs --eval-data" if self.eval_only else "training needs --data")
@@ -402,7 +405,7 @@ def read_task(record: dict[str, Any]) -> Task:
     def texts(key: str) -> list[str]:
         if not (items := parsed(record.get(key), list, f"`{key}`")):
             raise UserError(f"`{key}` is empty, so any program would pass")
-        return [text_in({key: item}, key) for item in items]
+        return [text_in({key: item}, key, MOST_ROW) for item in items]  # Never tokenised, so they may be long.
 
     method, seconds = record.get("test_method"), record.get("test_time_limit", 1)
     if method is not None and not (isinstance(seconds, int | float) and seconds > 0):
@@ -786,10 +789,27 @@ def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float
     squares = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards]).double().square().sum()
     dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
     if not math.isfinite(norm := squares.sqrt().item()):
-        raise UserError(f"the gradient norm is {norm}; stopped before it could reach the weights")
+        raise UserError(f"the gradient norm is {norm}")
     if norm > max_norm:
         torch._foreach_mul_(shards, max_norm / norm)
     return norm
+
+
+def update(optimizer: torch.optim.Optimizer, max_norm: float, *parts: Iterable[nn.Parameter]) -> dict[str, float]:
+    """Clip each part's gradient and step, unless one is not finite. The ranks share the norms, and skip as one."""
+    counts = optimizer.param_groups[0]
+    try:
+        norms = [clip_gradients(parameters, max_norm) for parameters in parts]
+    except UserError as error:
+        norms, counts["skipped"] = [], counts.get("skipped", 0) + 1
+        if counts["skipped"] == 3:
+            raise UserError(f"{error}, after two other updates in a row were skipped") from error
+        warn(f"an update is skipped: {error}")
+    else:
+        counts["skipped"] = 0
+        optimizer.step()
+    optimizer.zero_grad()
+    return {"grad_norm": norms[0], "skipped": 0} if norms else {"skipped": 1}
 
 
 # ---- The sampler ----
@@ -1012,7 +1032,7 @@ def learn(
     rng = np.random.RandomState([args.seed, step, 1])
     pairs = [(responses[index], rng.randint(2**31)) for index in rng.permutation(len(responses))]
     updates = [pairs[first : first + args.update_size] for first in range(0, len(pairs), args.update_size)]
-    pieces = [list(micro_batches(update, model, args)) for update in updates]
+    pieces = [list(micro_batches(its_pairs, model, args)) for its_pairs in updates]
     totals = torch.zeros(5, dtype=torch.float64, device=device)
     loss_sum, computed, scored, clipped, kl = (totals[i] for i in range(5))  # Views, so that one all-reduce serves.
     is_rl = args.objective == "rl"
@@ -1028,7 +1048,7 @@ def learn(
         old = {(u, i): logprobs_of(piece) for u in later for i, piece in enumerate(pieces[u])}
     policy.reshard()
 
-    norms = []
+    outcomes = []
     for u in list(range(len(updates))) * args.update_epochs:
         for i, piece in enumerate(pieces[u]):
             policy.set_requires_all_reduce(i == len(pieces[u]) - 1)  # HSDP's replicas need to talk only once an update.
@@ -1042,12 +1062,12 @@ def learn(
             scored += len(delta)
             clipped += ((delta.exp() - 1).abs() > args.clip_epsilon).sum()
             kl += ((-delta).exp() - 1 + delta).sum()
-        norms.append(clip_gradients(policy.parameters(), args.max_grad_norm))
-        optimizer.step()
-        optimizer.zero_grad()
+        outcomes.append(update(optimizer, args.max_grad_norm, policy.parameters()))
 
     dist.all_reduce(totals)
-    metrics = {"loss": float(loss_sum) / len(norms), "grad_norm": sum(norms) / len(norms), "updates": len(norms)}
+    norms = [outcome["grad_norm"] for outcome in outcomes if not outcome["skipped"]]
+    metrics = {"loss": float(loss_sum) / len(outcomes)} | ({"grad_norm": sum(norms) / len(norms)} if norms else {})
+    metrics |= {"updates": len(norms), "skipped": len(outcomes) - len(norms)}
     if is_rl:
         metrics |= {"clipped": float(clipped / scored.clamp(min=1)), "kl": float(kl / scored.clamp(min=1))}
     return metrics | {"tokens": int(scored)}, int(computed)
@@ -1071,7 +1091,7 @@ def train_step(
                 for response, advantage in zip(group, advantages.tolist(), strict=True):
                     response.advantage = advantage
                 kept += group
-        metrics = summary(groups) | {"groups_kept": len(kept) // args.group_size, "updates": 0}
+        metrics = summary(groups) | {"groups_kept": len(kept) // args.group_size, "updates": 0, "skipped": 0}
         shown = readable(groups[: args.logged_tasks], tasks, "train")
     if kept:
         learnt, trained = learn(policy, optimizer, kept, step, tasks.model, args, device)
@@ -1143,12 +1163,15 @@ def main(args: Args) -> None:
     optimizer = make_optimizer(policy, args)
     identity = {"model": pretrained.fingerprint(folder), "data": data.table.fingerprint, "objective": args.objective}
     identity |= {name: getattr(args, name) for name in ("batch_size", "seed")}
+    store.inputs["the held-out data"] = held_out and held_out.table.fingerprint
     resumed = store.resume(policy, optimizer, identity, total) if args.resume else None
     logger = Logger(args, total, resumed)
     evaluations = due_steps(args.eval_every, True, total, total)
     saves = set() if args.eval_only else due_steps(args.save_every, args.save_at_start, total, total)
 
     for step in range(0 if resumed is None else resumed + 1, total + 1):
+        if store.is_asked_to_stop():
+            store.stop(step - 1, policy, optimizer, identity)
         reports = []  # (metrics, samples)
         if step > 0:  # Step 0 trains nothing: it is the model as it came.
             for group in optimizer.param_groups:

@@ -7,21 +7,23 @@ version, the size of every file and the settings. Every method here is collectiv
 from __future__ import annotations
 
 import contextlib
+import errno
+import fcntl
 import functools
 import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import nn
 
-from common import UserError, config, pretrained, ranks, storage
+from common import UserError, config, pretrained, ranks, stopping, storage
 from common.logging import say, warn
+from common.mirror import Mirror
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -34,23 +36,28 @@ RECORDS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "wandb-id.txt")  # M
 
 
 class RunStore:
-    """Owns `args.output_dir` and its mirror `args.s3_output`; also reads `resume`, `eval_only`, `save_optimizer`
-    and `keep_checkpoints`.
+    """Owns `args.output_dir` and its mirror `args.s3_output`; also reads `resume`, `eval_only`, `save_optimizer`,
+    `keep_checkpoints` and `s3_timeout`.
 
     Build it before the expensive work: it refuses a place that cannot be written to or that holds another run.
+    `inputs` takes fingerprints, by name, of what may change under a resume but must not do so in silence.
     """
 
     def __init__(self, args: Any) -> None:
-        self.folder = Path(args.output_dir).expanduser()
+        self.folder, self.inputs = Path(args.output_dir).expanduser(), dict[str, Any]()
         self._remote: str = (args.s3_output or "").rstrip("/")
         self._keep: int = args.keep_checkpoints
         self._settings = config.settings(args)
+        self._is_resumable = self._settings.get("save_optimizer") and not args.eval_only
+        self._saved_step, self._signal, self._lock = 0, 0, -1
         ranks.once_per_node(self._check_writable)
         if not args.resume:
             self._refuse_if(SIGNS_OF_A_RUN, "already holds a run: pass --resume, or choose another place")
         if args.eval_only:
             self._refuse_if(WEIGHTS, "holds a training run, and --eval-only would replace its metrics")
+        ranks.once(self._take_lock)
         self._uploads = storage.Background()
+        self._mirror = Mirror(self._remote, self.folder, getattr(args, "s3_timeout", 3600), self._uploads)
         self._upload_group = ranks.patient_group("uploads")
 
     def resume(
@@ -82,13 +89,18 @@ class RunStore:
 
         place = f"{self.folder if step in local else self._remote}/checkpoints/step-{step}"
         self._compare(place, (on_disk if step in local else on_s3)[step], identity)
-        # Each rank reads only its own slices, from S3 too.
-        dcp.load(_tensors(model, optimizer), checkpoint_id=place, process_group=ranks.patient_group())
+        try:  # Each rank reads only its own slices, from S3 too.
+            dcp.load(_tensors(model, optimizer), checkpoint_id=place, process_group=ranks.patient_group())
+        except dcp.CheckpointException as error:
+            raise UserError(
+                f"cannot load {place}: {_cause(error)}. Without it, the one before would be used"
+            ) from error
+        self._saved_step = step
         say(f"resumed from {place}")
         if step in on_s3:
             ranks.once(functools.partial(self._restore_records, replace=step not in local))
         if self._remote:  # The last job may have ended before its uploads did.
-            self._uploads.submit(lambda: ranks.once(self._upload_missing_exports, self._upload_group))
+            self._uploads.submit(lambda: ranks.once(lambda: self._upload_missing_exports(step), self._upload_group))
             for unsent in sorted(local):
                 if unsent > max(on_s3, default=-1):
                     self._uploads.submit(functools.partial(self._upload_checkpoint, unsent))
@@ -100,11 +112,18 @@ class RunStore:
 
         folder = self.folder / "checkpoints" / f"step-{step}"
         ranks.once_per_node(lambda: _remove(folder))
-        dcp.save(_tensors(model, optimizer), checkpoint_id=folder, process_group=ranks.patient_group())
+        try:
+            dcp.save(_tensors(model, optimizer), checkpoint_id=folder, process_group=ranks.patient_group())
+        except dcp.CheckpointException as error:
+            free = shutil.disk_usage(self.folder).free  # torch's own message does not say when a disk is full.
+            ranks.once_per_node(lambda: _empty(folder))
+            cause = f"{_cause(error)}. Its disk had {free:,} bytes free. The earlier checkpoints are whole"
+            raise UserError(f"cannot write {folder}: {cause}") from error
         seen = ranks.on_every_rank(lambda: _sizes(folder))  # Nodes may have separate disks.
         files = {name: max(sizes.get(name, 0) for sizes in seen) for name in sorted(set().union(*seen))}
         marker = {"format_version": FORMAT_VERSION, "files": files, "identity": identity, "settings": self._settings}
-        ranks.once_per_node(lambda: _write_whole(folder / MARKER, json.dumps(marker, indent=1)))
+        ranks.once_per_node(lambda: self._mark_complete(folder, marker | {"inputs": self.inputs}))
+        self._saved_step = step
         if self._remote:
             ranks.on_every_rank(self._uploads.check)
             self._uploads.submit(lambda: self._upload_checkpoint(step))
@@ -112,6 +131,21 @@ class RunStore:
         if seen[0].keys() != files.keys():
             warn(f"{folder} is spread over the nodes' disks; to resume, they need a shared folder or --s3-output")
         ranks.once_per_node(lambda: self._prune_local(step))
+
+    def is_asked_to_stop(self) -> bool:
+        """Whether SIGTERM or Ctrl-C has reached any rank. From the first call on, they wait to be asked about."""
+        if self._is_resumable:
+            stopping.defer()
+        self._signal = stopping.agreed()
+        return self._signal != 0
+
+    def stop(self, step: int, model: nn.Module, optimizer: torch.optim.Optimizer, identity: dict[str, Any]) -> NoReturn:
+        """Save `step`, the last one done, unless it has been. Then finish the uploads, and end the run."""
+        if self._is_resumable and step > self._saved_step:
+            self.save(step, model, optimizer, identity)
+        self.close()
+        advice = f": --resume goes on from step {self._saved_step}" if self._is_resumable else ""
+        raise stopping.Stopped(f"stopped on request{advice}", self._signal)
 
     def export(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype, name: str = "model"
@@ -127,6 +161,10 @@ class RunStore:
         if self._remote:
             self._uploads.submit(lambda: ranks.once(self._upload_records, self._upload_group))
         ranks.on_every_rank(self._uploads.finish)
+        stopping.restore()
+        if self._lock >= 0:
+            os.close(self._lock)
+            self._lock = -1
 
     # ---- Checks ----
 
@@ -140,6 +178,17 @@ class RunStore:
             with storage.s3(self._remote) as fs:
                 fs.pipe_file(f"{self._remote}/.write-check", b"")
                 fs.rm_file(f"{self._remote}/.write-check")
+
+    def _take_lock(self) -> None:
+        """The system frees it when this process ends, in whatever way."""
+        with storage.writing(self.folder):
+            self._lock = os.open(self.folder / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise UserError(f"another job is writing to {self.folder}") from error
+            warn(f"{self.folder} cannot be locked ({error}), so take care that no other job writes to it")
 
     def _refuse_if(self, names: tuple[str, ...], reason: str) -> None:
         """Stop if the folder or its mirror holds any of `names`."""
@@ -161,6 +210,14 @@ class RunStore:
             raise UserError(f"{place} belongs to a different run: {differences}")
         if differences := _differences(marker["settings"] | {"resume": True}, self._settings):
             warn(f"settings changed since the checkpoint: {differences}")
+        if changed := [name for name, was in marker.get("inputs", {}).items() if self.inputs.get(name, was) != was]:
+            warn(f"changed since the checkpoint: {'; '.join(changed)}")
+
+    def _mark_complete(self, folder: Path, marker: dict[str, Any]) -> None:
+        with storage.writing(folder):
+            records = (self.folder / name for name in RECORDS)
+            storage.flush(*filter(Path.exists, records), folder, folder.parent)
+        storage.write_whole(folder / MARKER, json.dumps(marker, indent=1).encode())
 
     # ---- The mirror. Uploads run in the background thread, on its own process group. ----
 
@@ -174,60 +231,40 @@ class RunStore:
         with storage.s3(self._remote) as fs:
             for name in RECORDS:
                 if (replace or not (self.folder / name).exists()) and fs.exists(f"{self._remote}/{name}"):
-                    fs.get_file(f"{self._remote}/{name}", str(self.folder / name))
-
-    @contextlib.contextmanager
-    def _uploading(self) -> Iterator[Any]:
-        try:
-            with storage.s3(self._remote) as fs:
-                yield fs
-        except UserError as error:
-            raise UserError(f"an upload failed, and the local copy stays in {self.folder}: {error}") from error
-
-    def _put(self, paths: list[Path]) -> None:
-        with self._uploading() as fs:
-            for path in paths:
-                fs.put_file(str(path), f"{self._remote}/{path.relative_to(self.folder)}")
+                    storage.write_whole(self.folder / name, fs.cat_file(f"{self._remote}/{name}"))
 
     def _upload_records(self) -> None:
-        with self._uploading() as fs:
-            for path in [*(self.folder / name for name in RECORDS), *self.folder.glob("source/*")]:
-                if path.is_file():  # Read in one go: training is still appending to the metrics.
-                    fs.pipe_file(f"{self._remote}/{path.relative_to(self.folder)}", path.read_bytes())
+        paths = [*(self.folder / name for name in RECORDS), *self.folder.glob("source/*")]
+        self._mirror.put(filter(Path.is_file, paths), growing=True)
 
     def _upload_export(self, name: str) -> None:
-        with self._uploading() as fs:
-            _remove_remote(fs, f"{self._remote}/{name}", first="config.json")
+        self._mirror.remove(name, first="config.json")
         # config.json goes last, since nothing loads without it.
-        self._put(sorted((self.folder / name).glob("*.*"), key=lambda path: path.name == "config.json"))
+        self._mirror.put(sorted((self.folder / name).glob("*.*"), key=lambda path: path.name == "config.json"))
 
-    def _upload_missing_exports(self) -> None:
-        with self._uploading() as fs:
-            names = [f"exports/{path.name}" for path in self.folder.glob("exports/step-*[0-9]")]
-            missing = [name for name in names if not fs.exists(f"{self._remote}/{name}/config.json")]
-        for name in missing:
-            self._upload_export(name)
+    def _upload_missing_exports(self, last_step: int) -> None:
+        """Later ones are about to be made again."""
+        sent = self._mirror.find("exports")
+        for path in self.folder.glob("exports/step-*[0-9]"):
+            is_sent = any(name.endswith(f"/{path.name}/config.json") for name in sent)
+            if int(path.name.removeprefix("step-")) <= last_step and not is_sent:
+                self._upload_export(f"exports/{path.name}")
 
     def _upload_checkpoint(self, step: int) -> None:
         folder, group = self.folder / "checkpoints" / f"step-{step}", self._upload_group
 
-        def clear() -> None:  # What an earlier attempt at this step left.
-            with self._uploading() as fs:
-                _remove_remote(fs, f"{self._remote}/checkpoints/{folder.name}", first=MARKER)
-
         def finish() -> None:
             self._upload_records()
-            self._put([folder / MARKER])
-            with self._uploading() as fs:
-                for old in self._outdated(fs.find(f"{self._remote}/checkpoints"), step):
-                    _remove_remote(fs, f"{self._remote}/checkpoints/step-{old}", first=MARKER)
+            self._mirror.put([folder / MARKER])
+            for old in self._outdated(self._mirror.find("checkpoints"), step):
+                self._mirror.remove(f"checkpoints/step-{old}", first=MARKER)
 
         # Each file is sent by one of the ranks that can see it.
         seen = ranks.on_every_rank(lambda: _sizes(folder).keys() - {MARKER}, group)
         holders = {name: [r for r, names in enumerate(seen) if name in names] for name in sorted(set().union(*seen))}
         mine = [folder / name for i, (name, held) in enumerate(holders.items()) if held[i % len(held)] == ranks.rank()]
-        ranks.once(clear, group)
-        ranks.on_every_rank(lambda: self._put(mine), group)
+        ranks.once(lambda: self._mirror.remove(f"checkpoints/{folder.name}", MARKER), group)  # An earlier attempt.
+        ranks.on_every_rank(lambda: self._mirror.put(mine), group)
         ranks.once(finish, group)
         if ranks.local_rank() == 0:
             self._prune_local(step)
@@ -277,7 +314,7 @@ def _survey(fs: Any, run: str) -> tuple[dict[int, Any], set[int]]:
     listing = fs.find(f"{run}/checkpoints", detail=True)
     by_step, complete = _by_step(list(listing)), {}
     for step, paths in by_step.items():
-        with contextlib.suppress(KeyError, json.JSONDecodeError):  # A missing file, or a marker cut short.
+        with contextlib.suppress(KeyError, ValueError, TypeError):  # A missing file, or a marker cut short.
             marker = json.loads(fs.cat_file(paths[MARKER]))
             if all(listing[paths[name]]["size"] == size for name, size in marker["files"].items()):
                 complete[step] = marker
@@ -292,20 +329,18 @@ def _sizes(folder: Path) -> dict[str, int]:
     return {path.name: path.stat().st_size for path in folder.iterdir()}
 
 
-def _write_whole(path: Path, text: str) -> None:
-    partial = path.with_suffix(f".partial-{ranks.rank()}")  # Nodes may share the folder.
-    with partial.open("w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+def _cause(error: Any) -> str:
+    rank, (failure, _) = min(error.failures.items())
+    return f"{type(failure).__name__} on rank {rank}: {failure}"
+
+
+def _empty(checkpoint: Path) -> None:
+    """Give a failed save's space back. The names stay, so that a resume says what it passes over."""
+    for path in checkpoint.glob("*"):
+        with contextlib.suppress(OSError):
+            os.truncate(path, 0)
 
 
 def _remove(checkpoint: Path) -> None:
     (checkpoint / MARKER).unlink(missing_ok=True)  # First, so that half a checkpoint never looks whole.
     shutil.rmtree(checkpoint, ignore_errors=True)
-
-
-def _remove_remote(fs: Any, prefix: str, first: str) -> None:
-    for path in sorted(fs.find(prefix), key=lambda path: not path.endswith(f"/{first}")):
-        fs.rm_file(path)

@@ -6,9 +6,12 @@ The file is turned into flags and put before the real ones, so that one parser c
 import argparse
 import dataclasses
 import difflib
+import itertools
 import json
 import math
+import re
 import sys
+import traceback
 import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,9 +21,11 @@ import torch.distributed as dist
 import tyro
 import yaml
 
-from common import UserError, storage
+from common import UserError, stopping, storage
 
 ArgsT = TypeVar("ArgsT")
+
+MOST_BYTES, MOST_DEPTH = 2**18, 32  # Of a config file, with its aliases written out.
 
 JsonObject = Annotated[
     dict[str, Any],
@@ -35,20 +40,52 @@ JsonObject = Annotated[
 """A setting that is a JSON object on the command line and a mapping in YAML."""
 
 
+class _Loader(yaml.SafeLoader): ...
+
+
+class _Dumper(yaml.SafeDumper): ...
+
+
+# PyYAML reads 1e-6 and 1.0e6 as text.
+yaml.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None, _Loader, _Dumper
+)
+
+
 def launch(main: Callable[[ArgsT], None], args_type: type[ArgsT]) -> None:
-    """Run a script's `main` on the command line's settings."""
+    """Run a script's `main` on the command line's settings. However it ends on one rank, it ends on all."""
+    watchdog = stopping.Watchdog()
     try:
         main(parse_args(args_type))
+    except stopping.Stopped as stop:
+        watchdog.is_leaving = True
+        _finish_uploads()
+        print(stop, file=sys.stderr, flush=True)
+        sys.exit(128 + stop.number)
     except UserError as error:
+        watchdog.is_leaving = True
         print(f"error: {error}", file=sys.stderr, flush=True)
-        for uploads in list(storage.Background.unfinished):  # The last good checkpoint may still be on its way.
-            try:
-                uploads.finish()
-            except UserError as upload_error:
-                print(f"error: {upload_error}", file=sys.stderr, flush=True)
+        _finish_uploads()
+        watchdog.report(str(error))
         sys.exit(1)
+    except Exception as error:
+        watchdog.is_leaving = True
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        if cause := watchdog.report(summary):  # Then this is most likely a broken connection, and its traceback noise.
+            sys.exit(f"error: {cause}\n  and then, on this rank: {summary}")
+        raise
+    watchdog.is_leaving = True
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _finish_uploads() -> None:
+    """The last good checkpoint may still be on its way."""
+    for uploads in list(storage.Background.unfinished):
+        try:
+            uploads.finish()
+        except (UserError, RuntimeError) as error:  # The latter if another rank has gone.
+            print(f"error: {error}", file=sys.stderr, flush=True)
 
 
 def parse_args(args_type: type[ArgsT], argv: Sequence[str] | None = None) -> ArgsT:
@@ -65,6 +102,10 @@ def settings(args: Any) -> dict[str, Any]:
     """Every setting as plain data, which is valid as a config file."""
     values = dataclasses.asdict(args).items()
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values if name != "config"}
+
+
+def as_yaml(args: Any) -> str:
+    return yaml.dump(settings(args), Dumper=_Dumper, sort_keys=False)
 
 
 def require(args: Any, names: str, is_valid: Callable[[Any], bool], expected: str) -> None:
@@ -97,17 +138,39 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _flags_from_file(args_type: type, path: Path) -> list[str]:
+def read_yaml(path: Path) -> yaml.Node | None:
+    """Nodes rather than values: they keep repeated keys and line numbers, and nothing in them is run."""
     try:
         with path.open("rb") as file:
-            # Nodes rather than values: they keep repeated keys and line numbers, and nothing in them is run.
-            root = yaml.compose(file, yaml.SafeLoader)
+            if len(content := file.read(MOST_BYTES + 1)) > MOST_BYTES:
+                raise UserError(f"{path}: a config may have at most {MOST_BYTES:,} bytes")
+        root = yaml.compose(content, _Loader)
     except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"cannot read the config {path}: {error}") from error
+        cause = str(error).replace('"<byte string>"', "the file")
+        raise UserError(f"cannot read the config {path}: {cause}") from error
+    except RecursionError:
+        raise UserError(f"{path}: a config may be nested at most {MOST_DEPTH} deep") from None
+    pending, size = [(root, 0)] if root else [], 0
+    while pending:  # Through every alias, since a few lines of them can stand for gigabytes.
+        node, depth = pending.pop()
+        size += max(1, len(node.value)) if isinstance(node, yaml.ScalarNode) else 1
+        if depth > MOST_DEPTH or size > MOST_BYTES:
+            limits = f"be nested at most {MOST_DEPTH} deep and have at most {MOST_BYTES:,} bytes"
+            raise UserError(f"{path}, line {node.start_mark.line + 1}: with its aliases written out, it may {limits}")
+        if isinstance(node, yaml.CollectionNode):
+            children = itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+            pending += [(child, depth + 1) for child in children]
+    return root
+
+
+def _flags_from_file(args_type: type, path: Path) -> list[str]:
+    root = read_yaml(path)
     if root is None:
         return []
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path}: expected lines of the form `setting: value`")
+    if odd := next((node for node in (root, *dict(root.value)) if node.tag not in _Loader.yaml_constructors), None):
+        raise UserError(f"{path}, line {odd.start_mark.line + 1}: the tag {odd.tag} is not allowed")
 
     types = {name: hint for name, hint in typing.get_type_hints(args_type).items() if name != "config"}
     flags: dict[str, list[str]] = {}
@@ -133,14 +196,18 @@ def _flags_for(name: str, hint: Any, node: yaml.Node) -> list[str]:
             raise ValueError("needs a value")
         return [_flag(name), "None"]
     if isinstance(value, dict) and typing.get_origin(hint) is dict:
+        if len(value) < len(node.value):
+            raise ValueError("one of its keys is set twice")
         return [_flag(name), json.dumps(value)]
     if typing.get_origin(hint) is tuple and isinstance(value, list):
-        return [_flag(name), *map(str, value)]
+        if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
+            raise ValueError("takes a list of single values")
+        return [_flag(name), *(item.value for item in node.value)]
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError("takes a single value")
     if hint is bool:
         if (switch := constructor.bool_values.get(node.value.lower())) is None:
             raise ValueError(f"must be true or false, not {node.value!r}")
         return [_flag(name if switch else f"no_{name}")]
-    # As typed, since YAML itself reads 1e-6 as text and 010 as eight. Only its way to write infinity is not Python's.
+    # As typed, since YAML itself reads 010 as eight and no as false. Only its way to write infinity is not Python's.
     return [f"{_flag(name)}={value if value == math.inf else node.value}"]

@@ -11,7 +11,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -22,16 +22,22 @@ SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".json.gz", ".parquet")
 # A split's name begins a folder's or a file's name (test/, test-00.parquet) or ends a file's (math_test.jsonl).
 SPLITS = "train|test|validation|valid|val|dev|eval"
 SPLIT_IN_PATH = re.compile(rf"(?:^|/)({SPLITS})(?![a-z])|[_.-]({SPLITS})\.(?:json|parquet)")
+# Characters, or bytes in Parquet. A tokenizer takes a few hundred times the memory of its text.
+MOST_ROW, MOST_TEXT = 100_000_000, 10_000_000
+SPACE = re.compile(r"\s*")
 
 Rows = Iterator[tuple[str, Any]]  # Each row comes with its place, such as "train.jsonl, line 3", for error messages.
 Encoder = Callable[[Any, Counter[str]], Sequence[np.ndarray] | None]
 
 
-def read_rows(source: str, split: str | None = None, held_out: bool = False, prefer: str | None = None) -> Rows:
+def read_rows(
+    source: str, split: str | None = None, held_out: bool = False, prefer: str | None = None, most_bytes: int = MOST_ROW
+) -> Rows:
     """Stream the rows of a file, a folder, an S3 object or prefix, or a hub data set (`name` or `name:subset`).
 
     The call is collective and downloads once per node; each rank then reads for itself. A source with several splits
     gives `split`; by default `prefer` if it has that, else `train` or, if `held_out`, the one that is not.
+    `most_bytes` limits a Parquet row.
     """
     splits = ranks.once_per_node(lambda: _find_splits(source))
     if split is None and prefer in splits:
@@ -48,14 +54,14 @@ def read_rows(source: str, split: str | None = None, held_out: bool = False, pre
         say(f"{source}: reading only {split} of the splits {', '.join(sizes)}")
     if not isinstance(splits[split], list):
         return _arrow_rows(source, splits[split])
-    return itertools.chain.from_iterable(_file_rows(name, path) for name, path in splits[split])
+    return itertools.chain.from_iterable(_file_rows(name, path, most_bytes) for name, path in splits[split])
 
 
 def parsed(value: Any, kind: type, what: str) -> Any:
     """`value` as a list or a dict, whether it is stored as one or as JSON text."""
     try:
         value = json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{what} is not valid JSON: {error}") from error
     if not isinstance(value, kind):
         raise UserError(f"{what} must be {'a list' if kind is list else 'an object'}, not {value!r:.80}")
@@ -67,18 +73,20 @@ def fields_of(value: Any, what: str) -> dict[str, Any]:
     return {key: item for key, item in parsed(value, dict, what).items() if item is not None}
 
 
-def check_text(text: str) -> None:
-    """JSON can hold lone surrogates, on which a tokenizer fails without saying why."""
+def check_text(text: str, most: int = MOST_TEXT) -> None:
+    """A tokenizer would run out of memory on a huge text, and fails on JSON's lone surrogates without saying why."""
+    if len(text) > most:
+        raise UserError(f"the text has {len(text):,} characters, and the limit is {most:,}")
     if broken := re.search("[\ud800-\udfff]", text):
         raise UserError(f"the text holds half of a character, {broken[0]!r}, as when an emoji is cut in two")
 
 
-def text_in(record: dict[str, Any], key: str) -> str:
+def text_in(record: dict[str, Any], key: str, most: int = MOST_TEXT) -> str:
     if key not in record:
         raise UserError(f"no `{key}` among {list(record)}")
     if type(record[key]) not in (str, int):  # Not a float: it has forgotten how it was written.
         raise UserError(f"`{key}` must be text, not {record[key]!r:.80}")
-    check_text(text := str(record[key]))
+    check_text(text := str(record[key]), most)
     return text
 
 
@@ -121,10 +129,11 @@ def _folder_splits(source: str, folder: Path) -> dict[str, Any]:
     return splits
 
 
-def _file_rows(name: str, path: Path) -> Rows:
+def _file_rows(name: str, path: Path, most_bytes: int) -> Rows:
+    is_parquet = path.suffix.lower() == ".parquet"
     try:
-        yield from _parquet_rows(name, path) if path.suffix.lower() == ".parquet" else _json_rows(name, path)
-    except (OSError, ValueError, EOFError) as error:
+        yield from _parquet_rows(name, path, most_bytes) if is_parquet else _json_rows(name, path)
+    except (OSError, ValueError, EOFError, RecursionError, zlib.error) as error:
         raise UserError(f"cannot read {name}: {error}") from error
 
 
@@ -132,20 +141,52 @@ def _json_rows(name: str, path: Path) -> Rows:
     """JSON lines, or one document. Not through Arrow, which would reorder keys, pad rows and lose line numbers."""
     opener: Callable[..., Any] = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rt", encoding="utf-8-sig") as file:
-        first = next((line.strip() for line in file if line.strip()), "")
+        first = next(filter(None, map(str.strip, iter(lambda: file.readline(1024), ""))), "")
         file.seek(0)
-        if first.startswith("[") or first == "{":
-            document = json.load(file, object_pairs_hook=_unrepeated)
-            for number, row in enumerate(document if isinstance(document, list) else [document], 1):
-                yield f"{name}, row {number}", row
+        if first.startswith("["):
+            yield from _array_rows(name, file)
             return
-        for number, line in enumerate(file, 1):
+        read, unit = (file.read, "row") if first == "{" else (file.readline, "line")  # The former: one indented row.
+        for number, text in enumerate(iter(lambda: read(MOST_ROW + 1), ""), 1):
+            where = f"{name}, {unit} {number}"
+            if len(text) > MOST_ROW:
+                raise UserError(f"{where}: a row may have at most {MOST_ROW:,} characters")
             try:
-                if line.strip():
-                    yield f"{name}, line {number}", json.loads(line, object_pairs_hook=_unrepeated)
-            except ValueError as error:
-                cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-                raise UserError(f"{name}, line {number}: not valid JSON: {cause}") from error
+                if not text.isspace():
+                    yield where, json.loads(text, object_pairs_hook=_unrepeated)
+            except (ValueError, RecursionError) as error:
+                is_placed = isinstance(error, json.JSONDecodeError) and unit == "line"
+                cause = re.sub(r"line \d+ | \(char \d+\)", "", str(error)) if is_placed else error
+                raise UserError(f"{where}: not valid JSON: {cause}") from error
+
+
+def _array_rows(name: str, file: IO[str]) -> Rows:
+    """An array's items, one at a time. `at` is on the bracket or comma before the next; `text` begins on `line`."""
+    decoder, text, line = json.JSONDecoder(object_pairs_hook=_unrepeated), file.read(2**20), 1
+
+    def skip(position: int) -> int:
+        return cast(re.Match, SPACE.match(text, position)).end()
+
+    at, number = skip(0), 1
+    while text[at : at + 1] != "]":
+        try:
+            if text[at : at + 1] == "[" and text.startswith("]", skip(at + 1)):
+                at = skip(at + 1)
+                continue
+            row, end = decoder.raw_decode(text, skip(at + 1))
+            if not text.startswith((",", "]"), end := skip(end)):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
+        except json.JSONDecodeError as error:  # Most often, the row goes on past what has been read.
+            if not (more := file.read(min(max(2**20, len(text) - at), MOST_ROW - (len(text) - at)))):
+                fault = f"{error.msg}: line {line + error.lineno - 1}"
+                too_long = f" within the limit of {MOST_ROW:,} characters" if file.read(1) else ""
+                raise UserError(f"cannot read {name}: row {number} is not valid JSON{too_long}: {fault}") from error
+            text, at, line = text[at:] + more, 0, line + text.count("\n", 0, at)
+        else:
+            yield f"{name}, row {number}", row
+            at, number = end, number + 1
+    if (text[at + 1 :] + file.read(2**20)).strip():
+        raise UserError(f"cannot read {name}: more follows the array that it begins with; a row must be an object")
 
 
 def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -154,14 +195,26 @@ def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _parquet_rows(name: str, path: Path) -> Rows:
+def _parquet_rows(name: str, path: Path, most_bytes: int) -> Rows:
     import datasets
     import pyarrow.parquet
 
     file = pyarrow.parquet.ParquetFile(path)
     features = datasets.Features.from_arrow_schema(file.schema_arrow)
-    rows = (features.decode_example(row) for batch in file.iter_batches(batch_size=64) for row in batch.to_pylist())
-    return _arrow_rows(name, rows, features)
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    # The footer tells a group's mean, before anything is unpacked.
+    typical = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
+
+    def rows() -> Iterator[Any]:
+        if typical > most_bytes:
+            raise UserError(f"{name}: a row may have at most {most_bytes:,} bytes")
+        batches = file.iter_batches(batch_size=64 if typical < 2**20 else 1)
+        for number, row in enumerate((batch[i : i + 1] for batch in batches for i in range(len(batch))), 1):
+            if row.nbytes > most_bytes:
+                raise UserError(f"{name}, row {number}: a row may have at most {most_bytes:,} bytes")
+            yield features.decode_example(row.to_pylist()[0])
+
+    return _arrow_rows(name, rows(), features)
 
 
 def _arrow_rows(name: str, rows: Any, features: Any = None) -> Rows:
@@ -215,16 +268,16 @@ class Table:
 def _write_part(folder: Path, rows: Iterator[tuple[int, tuple[str, Any]]], encode: Encoder) -> Counter[str]:
     """Write this rank's records and their index: row number, checksum, rank, place in the file, array lengths."""
     index, counts = [], Counter[str]()
-    with (folder / str(ranks.rank())).open("wb") as file:
+    with storage.writing(folder), (folder / str(ranks.rank())).open("wb") as file:
         for number, (where, row) in rows:
             try:
                 arrays = encode(row, counts)
-            except UserError as error:
+            except (UserError, RecursionError) as error:
                 raise UserError(f"{where}: {error}") from error
             if arrays is not None:
                 record = np.concatenate(arrays).astype(np.int32).tobytes()
                 index.append([number, zlib.crc32(record), ranks.rank(), file.tell() // 4, *map(len, arrays)])
                 file.write(record)
-    if index:
-        np.save(folder / f"{ranks.rank()}.npy", np.array(index, np.int64))
+        if index:
+            np.save(folder / f"{ranks.rank()}.npy", np.array(index, np.int64))
     return counts

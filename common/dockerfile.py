@@ -13,6 +13,7 @@ from typing import NamedTuple
 from common import UserError
 
 CONTEXT = "/.context"  # Where the steps expect the Dockerfile's folder.
+MOST_STEPS, MOST_CHARACTERS = 1000, 2**15  # The latter of the variables, and of a line that uses them.
 WITHOUT_EFFECT = ("CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME")  # On an episode.
 # Commands that cannot work in the local sandbox, where they begin a command. Others are found out by --oracle.
 HOPELESS = re.compile(
@@ -24,7 +25,8 @@ HOPELESS = re.compile(
 )
 QUOTED = "'[^']*'|\"[^\"]*\""
 READ_ONLY = re.compile(r"/(usr|s?bin|lib|lib64)(/|$)")
-HEREDOC = re.compile(QUOTED + r"""|\(\(.*?\)\)|(?<![<\w])<<-?\s*["']?([A-Za-z_]\w*)["']?""")  # Not in quotes or sums.
+# Its first alternatives pass over quotes and sums.
+HEREDOC = re.compile(QUOTED + r"""|\(\(.{,200}?\)\)|(?<![<\w])<<-?\s*["']?([A-Za-z_]\w*)["']?""")
 VARIABLE = re.compile(r"""(\\.|'[^']*')|"((?:\\.|[^"\\])*)"|(\$\{[^}]*\}|\$\w+)""")
 
 
@@ -48,9 +50,10 @@ def instructions(path: Path) -> Iterator[Instruction]:
     lines = enumerate(path.read_text(encoding="utf-8-sig").split("\n") if path.is_file() else [], 1)
     meant = ((number, line) for number, line in lines if line.strip() and not line.lstrip().startswith("#"))
     for number, line in meant:
-        while line.rstrip().endswith("\\"):
-            line = line.rstrip()[:-1] + next(meant, (0, ""))[1]
-        word, text = [*line.strip().split(None, 1), ""][:2]
+        pieces = [line]
+        while pieces[-1].rstrip().endswith("\\"):
+            pieces[-1:] = pieces[-1].rstrip()[:-1], next(meant, (0, ""))[1]
+        word, text = [*"".join(pieces).strip().split(None, 1), "", ""][:2]
         for end in filter(None, HEREDOC.findall(text) if word.upper() in ("RUN", "COPY") else []):
             for _, body in lines:
                 text += f"\n{body}"
@@ -69,8 +72,10 @@ def final_user(path: Path) -> str:
 def plan(context: Path, variables: dict[str, str]) -> Build:
     """Refuses, by line, whatever needs an image, a network, or to write where the host's programs are."""
     build, arguments, stages = Build(dict(variables)), dict[str, str](), 0
-    for instruction in instructions(context / "Dockerfile"):
+    for count, instruction in enumerate(instructions(context / "Dockerfile"), 1):
         try:
+            if count > MOST_STEPS or sum(map(len, (arguments | build.variables).values())) > MOST_CHARACTERS:
+                raise UserError(f"more than {MOST_STEPS:,} steps, or {MOST_CHARACTERS:,} characters of variables")
             if (stages := stages + (instruction.word == "FROM")) > 1:
                 raise UserError("a second stage")
             if command := _command(instruction, build, arguments, context):
@@ -148,6 +153,8 @@ def _as_list(text: str) -> list[str] | None:
 
 def _words(text: str, known: dict[str, str]) -> list[str]:
     """Split as a shell would, with variables filled in, except between single quotes."""
+    if len(text) + sum(len(known.get(name, "")) for name in re.findall(r"\$\{?(\w+)", text)) > MOST_CHARACTERS:
+        raise UserError(f"more than {MOST_CHARACTERS:,} characters, with its variables filled in")
 
     def value(reference: str) -> str:
         if not (parts := re.fullmatch(r"(\w+)(?::([-+])(.*))?", reference.strip("${}"))):

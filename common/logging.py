@@ -1,23 +1,26 @@
 """A run's record: the terminal, metrics, samples, the settings and source it ran with, and W&B. Rank 0 writes it."""
 
+import contextlib
 import importlib.metadata
 import inspect
 import itertools
 import json
+import math
+import os
 import re
 import resource
 import shutil
 import sys
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from tqdm import tqdm
 
-from common import UserError, config, ranks
+from common import UserError, config, ranks, storage
 
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 FILE_ONLY = ("train/epoch", "perf/tokens_computed")  # Left off the terminal, to keep a step on one line.
@@ -63,13 +66,17 @@ class Logger:
 
     `resumed_step` is the step of the checkpoint that the run continues from. Later metrics are about to be computed
     again, so they are removed. Building a logger is collective.
+
+    The values of the environment variables in `args.task_variables`, if it has any, are kept out of the samples.
     """
 
     def __init__(self, args: Any, total_steps: int, resumed_step: int | None = None) -> None:
         self._folder = Path(args.output_dir).expanduser()
         self._every, self._total_steps = args.log_every, total_steps
         self._wandb: Any = None
-        ranks.once(lambda: self._start(args, resumed_step))
+        values = {name: os.environ.get(name, "") for name in getattr(args, "task_variables", ())}
+        self._secrets = {name: value for name, value in values.items() if len(value) >= 8}  # Not "1" or "true".
+        ranks.once(storage.writing(self._folder)(lambda: self._start(args, resumed_step)))
         hidden = ranks.rank() != 0 or total_steps == 0 or not sys.stderr.isatty()
         self._bar = tqdm(total=total_steps, initial=resumed_step or 0, unit="step", disable=hidden)
 
@@ -77,32 +84,56 @@ class Logger:
         """Record one step. metrics.jsonl gets them all; the terminal and W&B every `log_every`-th, and evaluations."""
         if ranks.rank() != 0:
             return
-        with (self._folder / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps({"step": step, **metrics}) + "\n")
+        self._append("metrics.jsonl", step, [metrics])
         self._bar.update(step - self._bar.n)
         if step % self._every == 0 or step == self._total_steps or any(name.startswith("eval/") for name in metrics):
             shown = (f"{name} {_short(value)}" for name, value in metrics.items() if name not in FILE_ONLY)
             say(f"step {step}/{self._total_steps}  " + re.sub(r"train/|perf/", "", "  ".join(shown)))
             if self._wandb is not None:
-                self._wandb.log({"step": step, **metrics})
+                with self._tolerating_wandb():
+                    self._wandb.log({"step": step, **metrics})
 
     def samples(self, step: int, records: list[dict[str, Any]]) -> None:
         """Append rank 0's records to samples.jsonl."""
         if ranks.rank() == 0:
-            with (self._folder / "samples.jsonl").open("a", encoding="utf-8") as file:
-                file.writelines(json.dumps({"step": step, **record}, ensure_ascii=False) + "\n" for record in records)
+            self._append("samples.jsonl", step, records)
 
     def close(self) -> None:
         self._bar.close()
         if self._wandb is not None:
-            self._wandb.finish()
+            with self._tolerating_wandb():
+                self._wandb.finish()
+
+    def _append(self, name: str, step: int, records: list[dict[str, Any]]) -> None:
+        lines = (json.dumps(self._fit_to_store({"step": step, **record}), ensure_ascii=False) for record in records)
+        with storage.writing(path := self._folder / name), path.open("ab") as file:
+            file.writelines(f"{line}\n".encode(errors="backslashreplace") for line in lines)
+
+    def _fit_to_store(self, value: Any) -> Any:
+        """Without secrets, and with null for the numbers that JSON lacks."""
+        if isinstance(value, dict):
+            return {key: self._fit_to_store(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._fit_to_store(item) for item in value]
+        for name, secret in self._secrets.items() if isinstance(value, str) else ():
+            value = value.replace(secret, f"${{{name}}}")
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    @contextlib.contextmanager
+    def _tolerating_wandb(self) -> Iterator[None]:
+        """Its helper process rides out a network outage, but may itself be killed."""
+        try:
+            yield
+        except Exception as error:
+            self._wandb = None
+            warn(f"W&B has failed, and the run goes on without it: {error!r}")
 
     def _start(self, args: Any, resumed_step: int | None) -> None:
         source = self._folder / "source"
         source.mkdir(parents=True, exist_ok=True)
         if args.wandb_project is not None:  # First: a missing key should not leave a folder that counts as a run.
             self._start_wandb(args, resumed_step)
-        (self._folder / "config.yaml").write_text(yaml.safe_dump(config.settings(args), sort_keys=False))
+        storage.write_whole(self._folder / "config.yaml", config.as_yaml(args).encode())
         script = Path(inspect.getfile(type(args))).resolve()
         if script.parent != source.resolve():
             shutil.copyfile(script, source / script.name)
@@ -118,17 +149,16 @@ class Logger:
 
         id_file = self._folder / "wandb-id.txt"
         if resumed_step is None or not id_file.exists():
-            id_file.write_text(uuid.uuid4().hex[:12])
+            storage.write_whole(id_file, uuid.uuid4().hex[:12].encode())
+        options = {"project": args.wandb_project, "entity": args.wandb_entity, "name": args.wandb_name}
+        options |= {"id": id_file.read_text(), "resume": "allow", "config": config.settings(args), "dir": self._folder}
+        # Left alone, it would wait at the end for as long as the server is away.
+        options["settings"] = wandb.Settings(finish_timeout=float(os.environ.get("WANDB_FINISH_TIMEOUT", 120)))
         try:
-            self._wandb = wandb.init(
-                project=args.wandb_project,
-                entity=args.wandb_entity,
-                name=args.wandb_name,
-                id=id_file.read_text(),
-                resume="allow",
-                config=config.settings(args),
-                dir=self._folder,
-            )
+            self._wandb = wandb.init(**options)
+        except wandb.errors.CommError as error:
+            warn(f"W&B cannot be reached, so it logs to {self._folder}/wandb for `wandb sync`: {error}")
+            self._wandb = wandb.init(**options, mode="offline")
         except wandb.Error as error:
             raise UserError(f"W&B did not start: {error}") from error
         # Our own axis: W&B's step cannot go back, and after a resume ours does.
@@ -140,7 +170,13 @@ def _short(value: float) -> str:
 
 
 def _keep_through(path: Path, step: int) -> None:
-    """Cut a JSON-lines log after `step`, along with any line that a kill left unfinished."""
+    """Cut a JSON-lines log after `step`, or where a kill left it unfinished or a power cut left zeros."""
+
+    def is_kept(line: bytes) -> bool:
+        try:
+            return line.endswith(b"\n") and b"\0" not in line and (line.isspace() or json.loads(line)["step"] <= step)
+        except (ValueError, LookupError, TypeError) as error:
+            raise UserError(f"{path} has a line that is not this run's: {line!r:.80}") from error
+
     with path.open("r+b") as file:
-        kept = itertools.takewhile(lambda line: line.endswith(b"\n") and json.loads(line)["step"] <= step, file)
-        file.truncate(sum(map(len, kept)))
+        file.truncate(sum(map(len, itertools.takewhile(is_kept, file))))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from common import UserError, ranks
+from common import UserError, ranks, storage
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -78,11 +78,12 @@ def export(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: to
     from huggingface_hub import split_torch_state_dict_into_shards
     from safetensors.torch import save_file
 
-    partial = folder.with_suffix(".partial")
+    partial, outdated = folder.with_suffix(".partial"), folder.with_suffix(".outdated")
     weights: dict[str, Any] = dict(model.named_parameters())  # A tied weight appears once, as the format wants.
     shapes = {key: torch.empty(weight.shape, dtype=dtype, device="meta") for key, weight in weights.items()}
     plan = split_torch_state_dict_into_shards(shapes, max_shard_size=EXPORT_FILE_BYTES)
 
+    @storage.writing(folder)
     def describe() -> None:
         shutil.rmtree(partial, ignore_errors=True)
         tokenizer.save_pretrained(partial)
@@ -94,9 +95,19 @@ def export(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: to
             index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
             (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
-    def publish() -> None:
-        shutil.rmtree(folder, ignore_errors=True)
+    @storage.writing(folder)
+    def write(tensors: dict[str, torch.Tensor], filename: str) -> None:
+        save_file(tensors, partial / filename, {"format": "pt"})
+
+    @storage.writing(folder)
+    def publish() -> None:  # By renaming, so that the name never stands for half a model.
+        storage.flush(*partial.iterdir(), partial)
+        shutil.rmtree(outdated, ignore_errors=True)
+        if folder.exists():
+            folder.rename(outdated)
         partial.rename(folder)
+        storage.flush(folder.parent)
+        shutil.rmtree(outdated, ignore_errors=True)
 
     ranks.once(describe)
     for filename, keys in plan.filename_to_tensors.items():
@@ -105,7 +116,7 @@ def export(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: to
             tensor = whole(weights[key], dtype)
             if ranks.rank() == 0:
                 tensors[key] = tensor.cpu().contiguous()
-        ranks.once(functools.partial(save_file, tensors, partial / filename, {"format": "pt"}))
+        ranks.once(functools.partial(write, tensors, filename))
     ranks.once(publish)
 
 

@@ -92,15 +92,23 @@ def run(
     command: Sequence[str], stdin: bytes = b"", limits: Limits = Limits(), files: dict[str, bytes] | None = None
 ) -> Outcome:
     """Run one command in a fresh sandbox, beside `files`. Nothing that it starts outlives the call. Thread-safe."""
+    outcome = _run_once(command, stdin, limits, files)
+    # Slurm sends its SIGTERM to every process of a job, and the step that is then saved must have true rewards.
+    is_ended = outcome.exit_code in (-signal.SIGTERM, 128 + signal.SIGTERM)
+    return _run_once(command, stdin, limits, files) if is_ended else outcome
+
+
+def _run_once(command: Sequence[str], stdin: bytes, limits: Limits, files: dict[str, bytes] | None) -> Outcome:
     with contextlib.ExitStack() as stack:
         descriptors = {}
         for name, content in (files or {}).items():
             file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
             os.pwrite(file.fileno(), content, 0)
             descriptors[name] = file.fileno()
-        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        options["start_new_session"] = True  # Out of the reach of Ctrl-C.
         words, kept = [*_isolation(limits, descriptors), *command], list(descriptors.values())
-        process = stack.enter_context(subprocess.Popen(words, bufsize=0, env={}, cwd="/", pass_fds=kept, **pipes))
+        process = stack.enter_context(subprocess.Popen(words, bufsize=0, env={}, cwd="/", pass_fds=kept, **options))
         try:
             return _communicate(process, stdin, limits)
         finally:

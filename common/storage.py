@@ -4,12 +4,15 @@ Credentials and the endpoint come from the usual AWS variables and files.
 """
 
 import contextlib
+import errno
 import fnmatch
 import hashlib
+import math
 import os
 import queue
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -35,6 +38,40 @@ def s3(uri: str) -> Iterator[Any]:
         yield s3fs.S3FileSystem(use_listings_cache=False)  # Other ranks write too, so cached listings go stale.
     except (OSError, botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
         raise UserError(f"{uri}: {type(error).__name__}: {error}") from error
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A full disk, or whatever else stops a write inside, becomes an error that names `path`."""
+    try:
+        yield
+    except Exception as error:  # safetensors and tokenizers pass the system's error on as text, in other classes.
+        if isinstance(error, OSError) or "(os error " in str(error):
+            raise UserError(f"cannot write {path}: {error}") from error
+        raise
+
+
+def flush(*paths: Path) -> None:
+    """Files, or a folder's entries, reach the disk: what is written next must not outlast them in a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot do it for folders.
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A kill leaves the old file or the new one."""
+    partial = path.with_suffix(f".partial-{ranks.rank()}")  # Nodes may share the folder.
+    with writing(path):
+        partial.write_bytes(content)
+        flush(partial)
+        partial.replace(path)
+        flush(path.parent)
 
 
 def cache_folder() -> Path:
@@ -154,6 +191,7 @@ class Background:
         self.unfinished.add(self)
         self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._error: Exception | None = None
+        self.awaited_since = math.inf  # When `finish` was called, on the monotonic clock.
         # A daemon, so that a crashed rank exits at once instead of keeping the others waiting.
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
@@ -167,6 +205,7 @@ class Background:
             raise self._error
 
     def finish(self) -> None:
+        self.awaited_since = time.monotonic()
         self._jobs.put(None)
         self._thread.join()
         self.unfinished.discard(self)

@@ -18,6 +18,7 @@ from common import UserError, ranks, storage
 from common.data import Rows, read_rows
 
 MOST_BYTES, MOST_FILES = 2**30, 100_000  # In one task, unpacked.
+TEXTS, MOST_TEXT_BYTES = ("task.toml", "instruction.md", "environment/Dockerfile"), 2**20
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def read_tasks(
     if not folders:
         if ranks.once_per_node(lambda: place.is_dir() and not any(place.rglob("*.parquet"))):
             raise UserError(f"{source} holds neither Parquet files nor folders with an instruction.md")
-        rows = read_rows(str(place), split, held_out)
+        rows = read_rows(str(place), split, held_out, most_bytes=MOST_BYTES)
         folders = ranks.once_per_node(lambda: _unpack_all(rows))
 
     def read_all() -> list[Task]:
@@ -81,6 +82,17 @@ def read_tasks(
         return tasks
 
     return ranks.once_per_node(read_all)
+
+
+def fingerprint(tasks: Sequence[Task]) -> str:
+    """Of what is asked and how it is judged. An environment's other files can be large, and are left out."""
+    digest = hashlib.sha256()
+    for task in tasks:
+        for path in [*(task.folder / name for name in TEXTS), *sorted(task.folder.glob("tests/**/*"))]:
+            if path.is_file():
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
 
 
 # ---- Finding and unpacking ----
@@ -162,7 +174,7 @@ def _read_task(path: str, folder: Path, allowed_variables: Sequence[str], for_or
     try:
         toml = folder / "task.toml"
         settings = tomllib.loads(toml.read_text(encoding="utf-8-sig")) if toml.exists() else {}
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"task.toml: {error}") from error
 
     def get(key: str, kind: Any, default: Any = None) -> Any:
@@ -236,6 +248,9 @@ def _check_files(folder: Path) -> None:
         if file.is_symlink() and not Path(os.path.realpath(file)).is_relative_to(root):
             raise UserError(f"the link {file.relative_to(folder)} leads outside the task")
         _check_size(size := size + file.lstat().st_size, count)
+    for name in TEXTS:
+        if (folder / name).is_file() and (folder / name).stat().st_size > MOST_TEXT_BYTES:
+            raise UserError(f"{name} may have at most {MOST_TEXT_BYTES:,} bytes")
     for script in (file for part in ("tests", "solution") for file in (folder / part).glob("*.sh")):
         with script.open("rb") as file_bytes:
             first_line = file_bytes.readline(4096)

@@ -30,7 +30,7 @@ import s3fs
 from helpers import ROOT, SMOL, free_ports, save_tiny_model
 
 import sft
-from common import UserError, sandbox, storage
+from common import UserError, sandbox, stopping, storage
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
@@ -48,6 +48,13 @@ def pytest_runtest_makereport(item, call):
 def device(tmp_path_factory):
     os.environ["CLEANPOST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     return sft.init_distributed(60)
+
+
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A run that ends with an exception leaves Ctrl-C deferred, since its process is usually about to end."""
+    yield
+    stopping.restore()
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,11 @@
 import pytest
-import yaml
 from helpers import DATA, arguments
 from hypothesis import given
 from hypothesis import strategies as st
 
 import sft
 from common import UserError
-from common.config import parse_args, settings
+from common.config import as_yaml, parse_args, settings
 
 
 def from_file(tmp_path, text, *argv):
@@ -86,5 +85,7 @@ def test_the_parser_names_the_flag_and_what_is_valid(text, argv, words, tmp_path
 
 @given(name=st.text(min_size=1).filter(lambda text: text[0] != "-"), lr=st.floats(0, 1), packing=st.booleans())
 def test_stored_settings_read_back_the_same(name, lr, packing, tmp_path_factory):
-    args = arguments(model="m", data="d", wandb_name=name, lr=lr, packing=packing, chat_template_kwargs='{"a": [1]}')
-    assert settings(from_file(tmp_path_factory.mktemp("config"), yaml.safe_dump(settings(args)))) == settings(args)
+    args = arguments(
+        model="m", data="d", wandb_name=name, lr=lr, packing=packing, chat_template_kwargs='{"a": [1, "1e3"]}'
+    )
+    assert settings(from_file(tmp_path_factory.mktemp("config"), as_yaml(args))) == settings(args)

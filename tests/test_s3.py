@@ -56,7 +56,9 @@ def copy_of_mirror(s3, name, without):
 
 def test_the_mirror_holds_the_whole_run(s3, mirrored):
     local = {str(path.relative_to(mirrored)): path.read_bytes() for path in mirrored.rglob("*") if path.is_file()}
-    assert {path.removeprefix("test/mirrored/"): s3.cat_file(path) for path in s3.find("test/mirrored")} == local
+    remote = {path.removeprefix("test/mirrored/"): s3.cat_file(path) for path in s3.find("test/mirrored")}
+    del local[".lock"], remote[".last-writer"]
+    assert remote == local
     assert not any(os.environ["AWS_SECRET_ACCESS_KEY"].encode() in content for content in local.values())
 
 
@@ -120,12 +122,12 @@ def test_wrong_places_are_refused_before_training(mirrored, tiny, tmp_path):
     command = [sys.executable, ROOT / "sft.py", *flags(**SETTINGS, output_dir=tmp_path, s3_output="s3://test/denied")]
     code, output = finish(command, env=os.environ | {"AWS_SECRET_ACCESS_KEY": "wrong"})
     assert (code, "error: s3://test/denied: PermissionError" in output) == (1, True), output
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == [".lock"]
 
 
 def test_training_outruns_a_stalled_upload_and_a_failed_one_loses_nothing(spare_s3_server, tiny, tmp_path):
     settings = SETTINGS | {"model": tiny, "data": UNEVEN, "keep_checkpoints": 1, "s3_output": "s3://test/run"}
-    command = [sys.executable, ROOT / "sft.py", *flags(**settings, output_dir=tmp_path)]
+    command = [sys.executable, ROOT / "sft.py", *flags(**settings, output_dir=tmp_path, s3_timeout=1)]
     environment = os.environ | {"AWS_ENDPOINT_URL": spare_s3_server.url, "AWS_MAX_ATTEMPTS": "1"}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         job = pool.submit(finish, command, env=environment)

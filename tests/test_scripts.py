@@ -12,7 +12,7 @@ from helpers import ROOT, finish, metrics, run, without_timings
 SCRIPTS = sorted(path.stem for path in ROOT.glob("*.py"))
 # Repeated on purpose, so that each script reads alone.
 REPEATED = """learning_rate logits_of chunked_logprobs with_our_attention init_distributed
-    load_sharded shard device_mesh compute_dtype make_optimizer clip_gradients"""
+    load_sharded shard device_mesh compute_dtype make_optimizer clip_gradients update"""
 REPEATED_FOR_CAUSAL_MODELS = "MODEL_TYPES load_config shuffled"
 SHARED_FLAGS = """config model data eval_data output_dir s3_output seed lr batch_size max_steps save_every eval_every
     eval_only resume dry_run wandb_project"""

@@ -1,0 +1,83 @@
+"""Writes to a run folder's copy on S3: through an outage, and never beside another job."""
+
+import functools
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from common import UserError, ranks, storage
+from common.logging import warn
+
+T = TypeVar("T")
+
+WORD = ".last-writer"  # Holds a random word, which changes with every upload.
+SECONDS_WHEN_AWAITED = 60  # Once training is over, waiting for S3 keeps GPUs idle.
+
+
+class Mirror:
+    """Building one is collective. Its methods are not, and belong in the jobs of `uploads`.
+
+    S3 has no lock that ends with its holder. Instead, a job ends with an error if, when it comes to upload, another
+    has done so since it last looked.
+    """
+
+    def __init__(self, prefix: str, folder: Path, patience: float, uploads: storage.Background) -> None:
+        self._prefix, self._folder, self._patience, self._uploads = prefix, folder, patience, uploads
+        self._last_word = ranks.once(self._read_word) if prefix else b""
+
+    def find(self, name: str) -> list[str]:
+        return self._persist(lambda fs: fs.find(f"{self._prefix}/{name}"))
+
+    def put(self, paths: Iterable[Path], growing: bool = False) -> None:
+        """In order. Files that are `growing`, such as the metrics, are read in one go."""
+
+        def send(path: Path, fs: Any) -> None:
+            target = f"{self._prefix}/{path.relative_to(self._folder)}"
+            fs.pipe_file(target, path.read_bytes()) if growing else fs.put_file(str(path), target)
+
+        self._claim()
+        for path in paths:
+            self._persist(functools.partial(send, path))
+
+    def remove(self, name: str, first: str) -> None:
+        """A folder, beginning with the file without which it does not look whole."""
+
+        def delete(fs: Any) -> None:
+            for path in sorted(fs.find(f"{self._prefix}/{name}"), key=lambda path: not path.endswith(f"/{first}")):
+                fs.rm_file(path)
+
+        self._claim()
+        self._persist(delete)
+
+    def _read_word(self) -> bytes:
+        with storage.s3(self._prefix) as fs:
+            try:
+                return fs.cat_file(f"{self._prefix}/{WORD}")
+            except FileNotFoundError:
+                return b""
+
+    def _claim(self) -> None:
+        if ranks.rank() != 0:  # The others upload only after rank 0 has cleared the way.
+            return
+        if self._persist(lambda fs: self._read_word()) != self._last_word:
+            raise UserError(f"another job is writing to {self._prefix}; this one's files stay in {self._folder}")
+        self._last_word = uuid.uuid4().hex.encode()
+        self._persist(lambda fs: fs.pipe_file(f"{self._prefix}/{WORD}", self._last_word))
+
+    def _persist(self, work: Callable[[Any], T]) -> T:
+        """Try again until `patience` has passed since the first failure."""
+        deadline, pause = 0.0, 1
+        while True:
+            try:
+                with storage.s3(self._prefix) as fs:
+                    return work(fs)
+            except UserError as error:
+                deadline = deadline or time.monotonic() + self._patience
+                if time.monotonic() >= min(deadline, self._uploads.awaited_since + SECONDS_WHEN_AWAITED):
+                    raise UserError(f"an upload failed, and the local copy stays in {self._folder}: {error}") from error
+                if pause == 1:
+                    warn(f"an upload failed, and will be tried again for up to {self._patience:g} s: {error}")
+            time.sleep(pause)
+            pause = min(2 * pause, 10)
