@@ -6,7 +6,7 @@ EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,vllm)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo demo-rloo-ebm demo-trace-rl demo-agent-rl bench what-fits gpu-check test test-containers lint
+.PHONY: setup demo demo-rloo-ebm demo-trace-rl demo-agent-rl bench what-fits gpu-check test stress test-containers lint
 
 setup: .venv/installed
 	@{ command -v bwrap && command -v tmux; } >/dev/null || echo "The sandbox needs: sudo apt-get install bubblewrap tmux"
@@ -67,6 +67,9 @@ gpu-check: setup
 
 test: setup .venv/vllm-for-tests
 	$(BIN)/python -m pytest
+
+stress: setup
+	KILLS=50 $(BIN)/python -m pytest -s tests/test_kills.py
 
 test-containers:
 	tests/containers/run.sh

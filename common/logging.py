@@ -158,6 +158,7 @@ class Logger:
             self._wandb = wandb.init(**options)
         except wandb.errors.CommError as error:
             warn(f"W&B cannot be reached, so it logs to {self._folder}/wandb for `wandb sync`: {error}")
+            wandb.teardown()  # Its helper still holds the run's id.
             self._wandb = wandb.init(**options, mode="offline")
         except wandb.Error as error:
             raise UserError(f"W&B did not start: {error}") from error

@@ -35,6 +35,7 @@ def test_flags_override_the_file_and_the_file_the_defaults(tmp_path):
         ("eval_every: epoch", "eval_every", "epoch"),
         ("max_grad_norm: .inf", "max_grad_norm", float("inf")),
         ("chat_template_kwargs: {enable_thinking: false}", "chat_template_kwargs", {"enable_thinking": False}),
+        ("chat_template_kwargs: {a: 1e-6, b: '1e-6'}", "chat_template_kwargs", {"a": 1e-6, "b": "1e-6"}),
     ],
 )
 def test_values_as_people_type_them(text, name, value, tmp_path):
@@ -52,6 +53,9 @@ def test_values_as_people_type_them(text, name, value, tmp_path):
         ("- lr", "expected lines of the form"),
         ("lr: [", "cannot read the config"),
         ("lr: !!python/object/apply:os.getpid []", "line 1: lr: .*python/object"),
+        ("!!python/object:os.stat_result {lr: 1}", "line 1: the tag .*python/object.* is not allowed"),
+        ("!!python/name:os.getpid lr: 1", "line 1: the tag .*python/name.* is not allowed"),
+        ("chat_template_kwargs: {a: 1, a: 2}", "one of its keys is set twice"),
         ("lr: -1", "--lr must be 0 or more"),
         ("lr: nan", "--lr must be 0 or more"),
         ("batch_size: 0", "--batch-size must be above 0"),

@@ -10,6 +10,8 @@ import huggingface_hub
 import numpy as np
 import pytest
 from helpers import CASES, TEMPLATES, arguments, chat, read_jsonl, write_jsonl
+from hypothesis import given
+from hypothesis import strategies as st
 
 import sft
 from common import UserError
@@ -114,6 +116,16 @@ def test_unreadable_files_are_named(name, content, message, fingerprint, tmp_pat
         (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         fingerprint(tmp_path / name)
+
+
+VALUES = st.recursive(st.text('a"]},[\\ é\n') | st.integers(), lambda inner: st.lists(inner, max_size=3), max_leaves=5)
+
+
+@given(st.lists(st.dictionaries(st.text("ab]"), VALUES), max_size=5), st.sampled_from([None, 1]), st.integers(0, 40))
+def test_an_array_is_read_as_json_reads_it_wherever_the_reads_end(tmp_path_factory, rows, indent, shift):
+    path, padding = tmp_path_factory.mktemp("array") / "rows.json", " " * (2**20 - shift)
+    path.write_text(f"[{padding}{json.dumps(rows, indent=indent)[1:]}\n")
+    assert [row for _, row in read_rows(str(path))] == rows
 
 
 def test_a_table_does_not_hold_its_tokens_in_memory():

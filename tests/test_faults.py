@@ -1,6 +1,7 @@
 """What a long job meets: signals, a failing rank, a second job, a full disk, and servers that go away."""
 
 import functools
+import itertools
 import json
 import shutil
 import signal
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 from helpers import (
     ROOT,
+    arguments,
     assert_same_weights,
     column,
     finish,
@@ -192,7 +194,7 @@ def test_a_non_finite_gradient_is_skipped_by_all_ranks_and_three_in_a_row_stop_t
     assert job.output.count("warning: an update is skipped: the gradient norm is nan") == 4
     assert "error: the gradient norm is nan, after two other updates in a row were skipped" in job.output
     weights = [load_file(folder / f"exports/step-{step}/model.safetensors") for step in range(1, 7)]
-    is_same = [all(map(torch.equal, a.values(), b.values())) for a, b in zip(weights, weights[1:], strict=False)]
+    is_same = [all(map(torch.equal, a.values(), b.values())) for a, b in itertools.pairwise(weights)]
     assert is_same == [True, True, False, True, True]
 
 
@@ -369,7 +371,7 @@ def test_a_variable_that_a_task_is_given_stays_out_of_the_run_s_folder(bubblewra
 
 
 def test_metrics_stay_json_when_a_loss_is_not_finite(tmp_path):
-    with pytest.raises(UserError, match="gradient norm is"):
-        run(**tiny_run("sft", tmp_path) | {"lr": 1e30}, output_dir=tmp_path)
-    rows = [json.loads(line, parse_constant=pytest.fail) for line in (tmp_path / "metrics.jsonl").open()]
-    assert rows[-1]["train/loss"] is None
+    logger = Logger(arguments(model="m", data="d", output_dir=tmp_path), 1)
+    logger.log(1, {"train/loss": float("nan"), "eval/loss": float("inf"), "train/lr": 0.5})
+    row = json.loads((tmp_path / "metrics.jsonl").read_text(), parse_constant=pytest.fail)
+    assert row == {"step": 1, "train/loss": None, "eval/loss": None, "train/lr": 0.5}

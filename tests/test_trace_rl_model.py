@@ -244,11 +244,12 @@ def test_the_engine_shares_prompts_refills_slots_and_keeps_to_its_budget(lm, mon
         written(lm, [range(9)], diffusion(), settings(max_new_tokens=20, engine_memory_gib=per_slot / 2))
 
 
-@pytest.mark.parametrize(("size", "train_size", "shrink"), [(4, 4, 1), (2, 4, 1), (4, 8, 2), (4, 2, 1), (4, 3, 2)])
-def test_packed_scoring_equals_one_dense_forward_per_state(size, train_size, shrink, folder, lm, policy):
-    reference = Qwen3ForCausalLM.from_pretrained(folder, config=trace.load_config(folder), attn_implementation="eager")
-    args, model = settings(temperature=2, max_new_tokens=11, shrink=shrink), diffusion(size, train_size=train_size)
-    responses, _ = written(lm, [range(1, n) for n in (2, 5, 8)], model, args)
+@pytest.fixture(scope="module")
+def reference(folder):
+    return Qwen3ForCausalLM.from_pretrained(folder, config=trace.load_config(folder), attn_implementation="eager")
+
+
+def dense_logprobs(reference, responses, train_size, shrink):
     expected = []
     for response in responses:
         text, steps = response.prompt + response.tokens, [0] * len(response.prompt) + response.steps
@@ -264,11 +265,36 @@ def test_packed_scoring_equals_one_dense_forward_per_state(size, train_size, shr
                 logprobs = reference(tensor([state]), attention_mask=mask).logits[0].log_softmax(-1)
                 end = min(start + train_size, len(response.prompt) + response.length)
                 expected += [logprobs[i, text[i]] for i in range(start, end) if steps[i] in merged]
+    return torch.stack(expected)
 
+
+TOKENS = st.integers(0, 13)
+TRACES = st.tuples(st.lists(TOKENS, min_size=1, max_size=9), st.lists(st.tuples(TOKENS, st.integers(1, 5)), min_size=1))
+
+
+@given(st.lists(TRACES, min_size=1, max_size=3), st.integers(1, 6), st.integers(1, 3))
+@torch.no_grad()
+def test_any_traces_equal_their_dense_forwards(reference, policy, traces, size, shrink):
+    responses = []
+    for prompt, pairs in traces:  # Filled to the end of a block, as the sampler leaves them.
+        tokens, steps = map(list, zip(*pairs, *[(1, 3)] * (-(len(prompt) + len(pairs)) % size), strict=True))
+        responses.append(trace.Response(0, prompt, tokens, steps, length=len(pairs)))
+    laid_out = [trace.lay_out(response, diffusion(size), settings(shrink=shrink), None) for response in responses]
+    ours = policy(trace.Layout(laid_out, size, CPU))
+    policy.reshard()
+    torch.testing.assert_close(ours, dense_logprobs(reference, responses, size, shrink), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("size", "train_size", "shrink"), [(4, 4, 1), (2, 4, 1), (4, 8, 2), (4, 2, 1), (4, 3, 2)])
+def test_packed_scoring_equals_one_dense_forward_per_state(size, train_size, shrink, reference, lm, policy):
+    args, model = settings(temperature=2, max_new_tokens=11, shrink=shrink), diffusion(size, train_size=train_size)
+    responses, _ = written(lm, [range(1, n) for n in (2, 5, 8)], model, args)
+    expected = dense_logprobs(reference, responses, train_size, shrink)
+    reference.zero_grad()
     ours = policy(trace.Layout([trace.lay_out(response, model, args, None) for response in responses], train_size, CPU))
-    torch.testing.assert_close(ours, torch.stack(expected), rtol=0, atol=1e-5)
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-5)
     ours.mean().backward()
-    torch.stack(expected).mean().backward()
+    expected.mean().backward()
     gradients = {name: p.grad.full_tensor() for name, p in policy.lm.named_parameters()}
     policy.zero_grad()
     torch.testing.assert_close(gradients, {n: p.grad for n, p in reference.named_parameters()}, rtol=1e-4, atol=1e-5)

@@ -56,6 +56,12 @@ def test_any_balanced_answer_is_found_whole(answer):
     assert trace.last_boxed(f"\\boxed{{1}} or \\boxed{{{answer}") is None
 
 
+@given(st.lists(st.tuples(st.text("ab \n"), st.text("x=1 \n`'").filter(lambda text: "```" not in text)), min_size=1))
+def test_the_last_closed_program_is_found_whole(blocks):
+    text = "".join(f"{prose}```python\n{program}\n```\n" for prose, program in blocks)
+    assert trace.last_program(text) == trace.last_program(f"{text}```python\ncut off") == blocks[-1][1].strip()
+
+
 def assert_group(group, rewards, kind):
     advantages = trace.group_advantages(np.array(rewards), kind)
     assert (advantages is not None) == group["kept"]
