@@ -75,7 +75,7 @@ class Args:
     model: str | None = None
     """Hub id, folder or s3:// prefix. Only --oracle needs none."""
     config: str | None = None
-    """YAML file of settings. Flags override it."""
+    """YAML file of settings, or a preset's name, such as demo/agent_rl. Flags override it."""
 
     data: str | None = None
     """Harbor tasks: a folder of them or a single one, Parquet, an s3:// prefix or a hub data set."""
@@ -290,10 +290,8 @@ class Args:
         scales = "tis_cap engine_memory_gib adam_epsilon log_every temperature"
         require(self, f"{sizes} {seconds} {scales}", lambda x: 0 < x < math.inf, "above 0")
         require(self, "max_grad_norm", lambda x: x > 0, "above 0")
-        rest = (
-            "top_k eval_temperature max_retries retry_wait retry_multiplier max_retry_wait engine_ranks max_staleness"
-        )
-        rest += " clip_epsilon clip_epsilon_high lr weight_decay seed keep_checkpoints logged_tasks"
+        rest = "top_k eval_temperature max_retries retry_wait retry_multiplier max_retry_wait engine_ranks"
+        rest += " max_staleness clip_epsilon clip_epsilon_high lr weight_decay seed keep_checkpoints logged_tasks"
         require(self, rest, lambda x: 0 <= x < math.inf, "0 or more")
         require(self, "warmup_ratio max_masked_share", lambda x: 0 <= x <= 1, "from 0 to 1")
         require(self, "top_p", lambda x: 0 < x <= 1, "above 0 and at most 1")
@@ -310,9 +308,8 @@ class Args:
         require(self, "s3_timeout", lambda x: x >= 0, "0 or more")
         require(self, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
         if not self.sandbox.startswith("harbor:"):  # Whose providers bring error classes of their own.
-            known = {
-                name for name in (*globals(), *dir(sandbox), *dir(builtins), *TREATMENTS) if name.endswith("Error")
-            }
+            names = *globals(), *dir(sandbox), *dir(builtins), *TREATMENTS
+            known = {name for name in names if name.endswith("Error")}
             require(self, "error_treatments final_errors", lambda x: {*x} <= known, "known error classes")
         if self.oracle and self.eval_only:
             raise UserError("--oracle runs the tasks of --data, and does not go with --eval-only")
@@ -491,9 +488,8 @@ def parse_object(text: str) -> Reply:
         "unknown_command_field": any(command.keys() - {"keystrokes", "duration"} for command in commands),
         "no_newline": any(command["keystrokes"][-1:] not in ("", "\n") for command in commands[:-1]),
     }
-    timed = (
-        (c["keystrokes"], seconds if ok else 1.0) for c, seconds, ok in zip(commands, durations, valid, strict=True)
-    )
+    seconds = (duration if is_valid else 1.0 for duration, is_valid in zip(durations, valid, strict=True))
+    timed = zip((command["keystrokes"] for command in commands), seconds, strict=True)
     return Reply(None, tuple(name for name, applies in warnings.items() if applies), tuple(timed), complete)
 
 
@@ -524,9 +520,7 @@ class Terminal:
     """One tmux pane, which lives as long as its sandbox or until the agent leaves the shell."""
 
     TMUX, ROWS = f"tmux -u -f /dev/null -S {sandbox.CONTROL}/tmux", 40
-    KEYS = (
-        "Enter|Escape|B?Tab|B?Space|Up|Down|Left|Right|Home|End|IC|DC|Insert|Delete|[NP]Page|PageUp|PageDown|PgUp|PgDn"
-    )
+    KEYS = "Enter|Escape|B?Tab|B?Space|Up|Down|Left|Right|Home|End|IC|DC|Insert|Delete|[NP]Page|Page(Up|Down)|Pg(Up|Dn)"
     KEY_NAME = re.compile(rf"([CMS]-)*({KEYS}|F[1-9]|F1[0-2])|([CM]-)+[\w@\[\]\\^]", re.ASCII)
 
     def __init__(self, box: Sandbox) -> None:
@@ -777,9 +771,8 @@ async def verify(box: Sandbox, args: Args) -> tuple[float, str]:
     """Run the tests beside whatever the agent left running. Returns the reward, and the end of their output."""
     await box.upload(box.task.folder / "tests", "/tests")
     # Any reward that is there is forged. And on a full disk the real one would be empty, and so masked.
-    prepare = (
-        "rm -rf /logs/verifier && mkdir -p /logs/verifier && head -c 65536 /dev/zero >/logs/.room && rm /logs/.room"
-    )
+    prepare = "rm -rf /logs/verifier && mkdir -p /logs/verifier"
+    prepare += " && head -c 65536 /dev/zero >/logs/.room && rm /logs/.room"
     if (outcome := await box.exec(prepare)).exit_code != 0:
         raise SandboxBrokenError(sandbox.last_words(outcome.stdout))
     outcome = await box.exec("bash /tests/test.sh", box.task.verifier_seconds, variables=box.task.verifier_variables)
@@ -862,7 +855,7 @@ def load_tasks(args: Args, held_out: bool) -> list[Task]:
     return [dataclasses.replace(task, **{name: value for name, value in limits.items() if value}) for task in found]
 
 
-# ---- Model: attention within each episode, the head, sharding ----
+# ---- Model: attention within each episode, and the head ----
 
 # Families for which this file's attention and head give transformers' own log-probs. Recurrent layers, attention
 # sinks and attention soft-caps would not. To add a family, name it here and run the tests.
@@ -959,6 +952,24 @@ class Policy(nn.Module):
         return logprobs[:, 0].clone()  # FSDP warns of outputs that are views.
 
 
+def load_config(folder: Path) -> PreTrainedConfig:
+    """The model's config, if this file computes that model exactly."""
+    from transformers import AutoConfig
+
+    model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    if model_type not in MODEL_TYPES.split():
+        raise UserError(f"model type {model_type!r} is not among those checked here (MODEL_TYPES): {MODEL_TYPES}")
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
+        raise UserError("this model's RoPE changes with the length of a forward, so the loss would depend on batching")
+    if getattr(config, "use_bidirectional_attention", False):
+        raise UserError("this model's attention is not causal")
+    return config
+
+
+# ---- Set-up, as in the other scripts: the process group, sharding and the optimizer ----
+
+
 def with_our_attention(lm: Any) -> Any:
     from transformers import AttentionInterface
 
@@ -978,21 +989,6 @@ def init_distributed(timeout_seconds: float) -> torch.device:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), **alone)
     return device
-
-
-def load_config(folder: Path) -> PreTrainedConfig:
-    """The model's config, if this file computes that model exactly."""
-    from transformers import AutoConfig
-
-    model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
-    if model_type not in MODEL_TYPES.split():
-        raise UserError(f"model type {model_type!r} is not among those checked here (MODEL_TYPES): {MODEL_TYPES}")
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
-        raise UserError("this model's RoPE changes with the length of a forward, so the loss would depend on batching")
-    if getattr(config, "use_bidirectional_attention", False):
-        raise UserError("this model's attention is not causal")
-    return config
 
 
 def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
@@ -1092,7 +1088,7 @@ Progress = list[tuple[Request, list[int], list[float]]]  # New tokens and their 
 def uses_vllm(args: Args) -> bool:
     is_installed = importlib.util.find_spec("vllm") is not None
     if args.engine == "vllm" and not is_installed:
-        raise UserError("--engine vllm, but vLLM is not installed: pip install '.[vllm]'")
+        raise UserError("--engine vllm, but vLLM is not installed: install cleanpost's vllm extra")
     chosen = is_installed and args.engine != "transformers"
     if chosen and args.temperature != 1 and (args.top_p < 1 or args.top_k) and not args.eval_only:
         raise UserError("vLLM cannot report log-probs after --temperature but before --top-p or --top-k: drop either")
@@ -1185,6 +1181,18 @@ class VllmEngine:
         self.core.engine_core.shutdown()  # It takes the process group with it.
 
 
+def filtered(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:  # [N, V] -> [N, V]
+    """The distribution that a token is drawn from."""
+    if top_k:
+        top, ids = logits.topk(min(top_k, logits.size(-1)))
+        logits = torch.full_like(logits, -math.inf).scatter(-1, ids, top)
+    probabilities = (logits / temperature).softmax(-1)
+    if top_p < 1:  # Keep tokens up to and including the one that takes the total past top_p.
+        ordered, order = probabilities.sort(descending=True)
+        probabilities = probabilities.scatter(-1, order, ordered * (ordered.cumsum(-1) - ordered <= top_p))
+    return probabilities / probabilities.sum(-1, keepdim=True)
+
+
 class TransformersEngine:
     """Continuous batching in a few lines: new prompts and every running reply's last token share one forward."""
 
@@ -1232,11 +1240,7 @@ class TransformersEngine:
 
     def draw(self, logits: Tensor, temperatures: list[float]) -> tuple[list[int], list[float]]:  # [replies, V]
         logprobs = (logits / logits.new_tensor(temperatures).clamp(min=1e-6)[:, None]).log_softmax(-1)
-        probabilities = logprobs.exp()
-        if self.args.top_k or self.args.top_p < 1:  # Of the top k, keep those through the one that passes top_p.
-            ordered, order = probabilities.topk(min(self.args.top_k or logits.size(1), logits.size(1)))
-            kept = ordered * (ordered.cumsum(-1) - ordered <= self.args.top_p * ordered.sum(-1, keepdim=True))
-            probabilities = torch.zeros_like(probabilities).scatter(-1, order, kept)
+        probabilities = filtered(logprobs, 1, self.args.top_k, self.args.top_p)
         tokens = torch.multinomial(probabilities, 1, generator=self.generator)
         return tokens[:, 0].tolist(), logprobs.gather(-1, tokens)[:, 0].tolist()
 
@@ -1614,11 +1618,8 @@ def learn(
     mean_loss, clipped_tokens, gap, tokens, computed = totals.tolist()
     metrics = {"loss": mean_loss, "lr": optimizer.param_groups[0]["lr"], "tokens": int(tokens)}
     if tokens:
-        metrics |= {
-            "clipped": clipped_tokens / tokens,
-            "logprob_gap": gap / tokens,
-            "logprob_gap_max": largest_gap.item(),
-        }
+        metrics["clipped"] = clipped_tokens / tokens
+        metrics |= {"logprob_gap": gap / tokens, "logprob_gap_max": largest_gap.item()}
     return metrics | update(optimizer, args.max_grad_norm, policy.parameters()), int(computed)
 
 
@@ -1709,9 +1710,8 @@ def train(
     listing = json.dumps([(task.path, task.instruction) for task in tasks["train"]])
     identity = {"model": pretrained.fingerprint(folder), "data": hashlib.sha256(listing.encode()).hexdigest()[:16]}
     identity |= {name: getattr(args, name) for name in ("batch_size", "seed")}
-    store.inputs |= {
-        f"the {split} tasks' files": ranks.once(functools.partial(fingerprint, tasks[split])) for split in tasks
-    }
+    for split in tasks:
+        store.inputs[f"the {split} tasks' files"] = ranks.once(functools.partial(fingerprint, tasks[split]))
     store.inputs["the templates"] = hashlib.sha256((chat.template + chat.first + chat.later).encode()).hexdigest()[:16]
     resumed = store.resume(state, optimizer, identity, total) if args.resume else None
     logger = Logger(args, total, resumed)
@@ -1799,9 +1799,7 @@ def main(args: Args) -> None:
     tasks["train"] = [] if args.eval_only else load_tasks(args, held_out=False)
     example = (tasks["train"] or tasks["eval"])[0]
     if args.sandbox == "local":
-        warn(
-            "the local sandbox ignores FROM and has no network: tasks get this machine's programs, and its RAM as disk"
-        )
+        warn("the local sandbox ignores FROM and has no network: tasks get this machine's programs, and RAM as disk")
     if args.oracle:
         ranks.on_every_rank(sandbox.create(example, args.sandbox).check_host)
         return None if args.dry_run else run_oracle(tasks["train"], args)
@@ -1812,9 +1810,7 @@ def main(args: Args) -> None:
     total = 0 if args.eval_only else args.max_steps or args.epochs * steps_per_epoch
     for task in itertools.chain(*tasks.values()):
         if (length := len(chat.opening(task))) >= chat.max_length:
-            raise UserError(
-                f"{task.path}: its first prompt has {length:,} tokens, and --max-length is {chat.max_length}"
-            )
+            raise UserError(f"{task.path}: its first prompt has {length:,} tokens; --max-length is {chat.max_length}")
     prompt = chat.opening(example)
     say(f"--- the first prompt, of {len(prompt)} tokens before the screen ---\n{chat.tokenizer.decode(prompt)}⟦…⟧")
     engine = "vLLM" if uses_vllm(args) else "transformers"

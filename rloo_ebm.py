@@ -65,7 +65,7 @@ class Args:
     model: str
     """Hub id, folder or s3:// prefix."""
     config: str | None = None
-    """YAML file of settings. Flags override it."""
+    """YAML file of settings, or a preset's name, such as demo/rloo_ebm. Flags override it."""
 
     data: str | None = None
     """JSONL, JSON or Parquet file, folder, s3:// prefix or hub data set (name or name:subset)."""
@@ -268,9 +268,8 @@ class Args:
         sizes = "row_length max_rows first_anchor stride rollout_length batch_size epochs max_steps micro_batch_size"
         sizes += " shard_size log_every eval_rows rl_horizon ce_horizon kl_horizon unit_test_problems benchmark_samples"
         scales = "temperature kl_target rff_bandwidth adam_epsilon max_grad_norm collective_timeout benchmark_seconds"
-        require(
-            self, f"{sizes} {scales} benchmark_max_tokens sandbox_workers engine_memory_gib", lambda x: x > 0, "above 0"
-        )
+        scales += " benchmark_max_tokens sandbox_workers engine_memory_gib"
+        require(self, f"{sizes} {scales}", lambda x: x > 0, "above 0")
         weights = "alignment_weight diversity_weight rl_weight ce_weight kl_weight critic_reward_weight weight_decay"
         rest = "lr critic_head_lr critic_backbone_lr rl_start seed keep_checkpoints eval_temperature"
         require(self, f"{weights} {rest} benchmark_temperature", lambda x: 0 <= x < math.inf, "0 or more")
@@ -469,9 +468,8 @@ class Stream:
     def batch(self, done: int) -> list[int]:
         """The rows for the step that follows `done` others. They depend on nothing else: a resume needs no state."""
         epoch, place = divmod(done, self.rows // self.args.batch_size)
-        return shuffled(self.rows, self.args.seed, epoch)[place * self.args.batch_size :][
-            : self.args.batch_size
-        ].tolist()
+        order = shuffled(self.rows, self.args.seed, epoch)
+        return order[place * self.args.batch_size :][: self.args.batch_size].tolist()
 
     def micro_batches(self, batch: list[int], step: int, device: torch.device) -> Iterator[Rows]:
         """This rank's part of a batch. All ranks get as many pieces, or FSDP hangs."""
@@ -691,10 +689,11 @@ class Policy(Network):
         for step in range(steps):
             if drawn:  # The last tokens drawn are one from each rollout, so they lie a rollout's length apart.
                 hidden = self.decode(drawn[-1], layout, range(length + step - 1, len(layout.fork), steps - 1))
-            chunks = (
-                (g, chunk) for g, row in zip(rows.generators, hidden, strict=True) for chunk in row.split(HEAD_CHUNK)
-            )
-            tokens = [draw(logits_of(self.lm, chunk), temperature, top_p, generator) for generator, chunk in chunks]
+            tokens = [
+                draw(logits_of(self.lm, chunk), temperature, top_p, generator)
+                for row, generator in zip(hidden, rows.generators, strict=True)
+                for chunk in row.split(HEAD_CHUNK)
+            ]
             drawn.append(torch.cat(tokens).view(len(hidden), -1))
         return torch.stack(drawn, dim=-1).unflatten(1, (anchors, -1))
 
@@ -702,11 +701,19 @@ class Policy(Network):
 def draw(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator) -> Tensor:  # [N, V] -> [N]
     if temperature == 0:
         return logits.argmax(-1)
+    return torch.multinomial(filtered(logits, temperature, 0, top_p), 1, generator=generator)[:, 0]
+
+
+def filtered(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:  # [N, V] -> [N, V]
+    """The distribution that a token is drawn from."""
+    if top_k:
+        top, ids = logits.topk(min(top_k, logits.size(-1)))
+        logits = torch.full_like(logits, -math.inf).scatter(-1, ids, top)
     probabilities = (logits / temperature).softmax(-1)
     if top_p < 1:  # Keep tokens up to and including the one that takes the total past top_p.
         ordered, order = probabilities.sort(descending=True)
         probabilities = probabilities.scatter(-1, order, ordered * (ordered.cumsum(-1) - ordered <= top_p))
-    return torch.multinomial(probabilities, 1, generator=generator)[:, 0]
+    return probabilities / probabilities.sum(-1, keepdim=True)
 
 
 class FeatureNetwork(Network):
@@ -727,10 +734,8 @@ class FeatureNetwork(Network):
         for hook in hooks:
             hook.remove()
         hidden = torch.cat(streams, dim=-1)
-        sampled, true = (
-            hidden[:, rows.tokens.size(1) :].unflatten(1, rollouts.shape[1:]),
-            hidden[:, rows.slots[:, None]],
-        )
+        sampled = hidden[:, rows.tokens.size(1) :].unflatten(1, rollouts.shape[1:])  # [B, K, n, G, 3 width]
+        true = hidden[:, rows.slots[:, None]]  # [B, K, 1, G, 3 width]
         return pool(sampled, rows.scored_rollouts, pooling), pool(true, rows.scored_rollouts, pooling)
 
 
@@ -764,13 +769,16 @@ class Models(nn.Module):
 
     def changing(self) -> nn.Module:
         """What a checkpoint must hold. Frozen networks are read from their folders again."""
-        names = ["policy", "kl_scale", "head", "critic_head"] + ["features", "critic_backbone"] * bool(
-            self.critic_backbone
-        )
-        state = nn.Module()
-        for name in names:
+        state, backbones = nn.Module(), ("features", "critic_backbone") if self.critic_backbone else ()
+        for name in ("policy", "kl_scale", "head", "critic_head", *backbones):
             setattr(state, name, getattr(self, name))
         return state
+
+    def critic(self) -> Iterator[tuple[nn.Parameter, nn.Parameter]]:
+        """Each of the critic's parameters, with its moving average."""
+        for part, average in ((self.critic_head, self.head), (self.critic_backbone, self.features)):
+            if part and average:
+                yield from zip(part.parameters(), average.parameters(), strict=True)
 
     def reshard(self) -> None:
         """With no backward pass to do it, a root's weights would stay gathered, and so go stale or be saved wrongly."""
@@ -784,6 +792,24 @@ class Models(nn.Module):
         for network in networks:
             network.tokens_fed = 0
         return total
+
+
+def load_config(folder: Path) -> PreTrainedConfig:
+    """The model's config, if this file computes that model exactly."""
+    from transformers import AutoConfig
+
+    model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    if model_type not in MODEL_TYPES.split():
+        raise UserError(f"model type {model_type!r} is not among those checked here (MODEL_TYPES): {MODEL_TYPES}")
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
+        raise UserError("this model's RoPE changes with the length of a forward, so the loss would depend on batching")
+    if getattr(config, "use_bidirectional_attention", False):
+        raise UserError("this model's attention is not causal")
+    return config
+
+
+# ---- Set-up, as in the other scripts: the process group, sharding and the optimizer ----
 
 
 def with_our_attention(lm: Any) -> Any:
@@ -805,21 +831,6 @@ def init_distributed(timeout_seconds: float) -> torch.device:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), **alone)
     return device
-
-
-def load_config(folder: Path) -> PreTrainedConfig:
-    """The model's config, if this file computes that model exactly."""
-    from transformers import AutoConfig
-
-    model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
-    if model_type not in MODEL_TYPES.split():
-        raise UserError(f"model type {model_type!r} is not among those checked here (MODEL_TYPES): {MODEL_TYPES}")
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
-        raise UserError("this model's RoPE changes with the length of a forward, so the loss would depend on batching")
-    if getattr(config, "use_bidirectional_attention", False):
-        raise UserError("this model's attention is not causal")
-    return config
 
 
 def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
@@ -975,9 +986,8 @@ def losses(
     if models.reference:
         with torch.no_grad():
             _, reference = models.reference(rows, rollouts, args.temperature, False)
-        terms["kl"] = row_mean(
-            kl_estimate(of_rollouts, reference, args.kl_estimator), rows.real[:, rows.slots[:, None]]
-        )
+        kl = kl_estimate(of_rollouts, reference, args.kl_estimator)
+        terms["kl"] = row_mean(kl, rows.real[:, rows.slots[:, None]])
     return terms, scores
 
 
@@ -1004,16 +1014,9 @@ def train_step(
     totals = sum_over_ranks(sums, device)
     models.reshard()
     metrics = {"loss": sum(weights[name] * totals.get(name, 0) for name in ("rl_loss", "ce", "kl"))}
-    pairs = [(models.head, models.critic_head), (models.features, models.critic_backbone)]
-    critic = [
-        (a, p)
-        for average, part in pairs
-        if average and part
-        for a, p in zip(average.parameters(), part.parameters(), strict=True)
-    ]
-    parts = [list(models.policy.parameters()), [parameter for _, parameter in critic]]
+    parts = [list(models.policy.parameters()), [parameter for parameter, _ in models.critic()]]
     metrics |= update(optimizer, args.max_grad_norm, *filter(None, parts))
-    for average, parameter in [] if metrics["skipped"] else critic:
+    for parameter, average in [] if metrics["skipped"] else models.critic():
         average.lerp_(parameter.detach(), 1 - args.critic_ema)
     if args.kl_target and not metrics["skipped"]:
         error = min(max(totals["kl"] / args.kl_target - 1, -0.2), 0.2)
@@ -1155,7 +1158,7 @@ class Benchmarks:
         self.length = max(len(problem.prompt_ids) for _, problem in self.problems) + args.benchmark_max_tokens
         self.uses_vllm = args.engine != "transformers" and importlib.util.find_spec("vllm") is not None
         if args.engine == "vllm" and not self.uses_vllm:
-            raise UserError("--engine vllm, but vLLM is not installed: pip install '.[vllm]'")
+            raise UserError("--engine vllm, but vLLM is not installed: install cleanpost's vllm extra")
         self.workers = args.sandbox_workers or sandbox.default_workers()
         ranks.on_every_rank(sandbox.check)
         own = [problem for name, problem in self.problems if name == "unit_tests"]
@@ -1284,9 +1287,8 @@ def main(args: Args) -> None:
     store = None if args.dry_run else RunStore(args)
 
     # Whatever is wrong with the data or the sandbox is found before the weights are even downloaded.
-    folder, feature_folder = (
-        storage.fetch_model(m, weights=False) for m in (args.model, args.feature_model or args.model)
-    )
+    sources = args.model, args.feature_model or args.model
+    folder, feature_folder = (storage.fetch_model(source, weights=False) for source in sources)
     tokenizer, context = pretrained.load_tokenizer(folder), load_config(folder).max_position_embeddings
     if args.feature_model and pretrained.load_tokenizer(feature_folder).get_vocab() != tokenizer.get_vocab():
         raise UserError(f"--feature-model {args.feature_model} must have the same tokenizer as --model")
@@ -1307,7 +1309,7 @@ def main(args: Args) -> None:
     if store is None:
         return
 
-    folder, feature_folder = (storage.fetch_model(m) for m in (args.model, args.feature_model or args.model))
+    folder, feature_folder = (storage.fetch_model(source) for source in sources)
     models = Models(folder, feature_folder, args, device)
     if benchmarks and benchmarks.uses_vllm:
         ranks.on_every_rank(lambda: benchmarks.start_vllm(folder, device))
@@ -1338,7 +1340,8 @@ def main(args: Args) -> None:
         if data and step > 0:  # Step 0 trains nothing: it is the model as it came.
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                 group["lr"] = learning_rate(step - 1, total, peak, args.warmup_ratio, args.lr_schedule)
-            reports.append(train_step(models, optimizer, data, step, args, device))
+            metrics, samples = train_step(models, optimizer, data, step, args, device)
+            reports.append((metrics | {"train/epoch": step / steps_per_epoch}, samples))
         if held_out and step in evaluations:
             reports.append(evaluate(models, held_out, args, device))
         if benchmarks and step in benchmark_steps:

@@ -63,7 +63,7 @@ class Args:
     model: str
     """Hub id, folder or s3:// prefix."""
     config: str | None = None
-    """YAML file of settings. Flags override it."""
+    """YAML file of settings, or a preset's name, such as demo/sft. Flags override it."""
 
     data: str | None = None
     """JSONL, JSON or Parquet file, folder, s3:// prefix or hub data set (name or name:subset)."""
@@ -595,7 +595,7 @@ def show(example: Example, tokenizer: PreTrainedTokenizerBase, in_full: bool) ->
             return
 
 
-# ---- Model: attention over trunks and branches, the head, sharding ----
+# ---- Model: attention over trunks and branches, and the head ----
 
 # Families for which this file's attention and head give transformers' own log-probs. Recurrent layers, attention
 # sinks and attention soft-caps would not. To add a family, name it here and run the tests.
@@ -759,6 +759,24 @@ class Policy(nn.Module):
         return logprobs[:, 0].clone()  # FSDP warns of outputs that are views.
 
 
+def load_config(folder: Path) -> PreTrainedConfig:
+    """The model's config, if this file computes that model exactly."""
+    from transformers import AutoConfig
+
+    model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    if model_type not in MODEL_TYPES.split():
+        raise UserError(f"model type {model_type!r} is not among those checked here (MODEL_TYPES): {MODEL_TYPES}")
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
+        raise UserError("this model's RoPE changes with the length of a forward, so the loss would depend on batching")
+    if getattr(config, "use_bidirectional_attention", False):
+        raise UserError("this model's attention is not causal")
+    return config
+
+
+# ---- Set-up, as in the other scripts: the process group, sharding and the optimizer ----
+
+
 def with_our_attention(lm: Any) -> Any:
     from transformers import AttentionInterface
 
@@ -778,21 +796,6 @@ def init_distributed(timeout_seconds: float) -> torch.device:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), **alone)
     return device
-
-
-def load_config(folder: Path) -> PreTrainedConfig:
-    """The model's config, if this file computes that model exactly."""
-    from transformers import AutoConfig
-
-    model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
-    if model_type not in MODEL_TYPES.split():
-        raise UserError(f"model type {model_type!r} is not among those checked here (MODEL_TYPES): {MODEL_TYPES}")
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if config.rope_parameters.get("rope_type") in ("dynamic", "longrope"):
-        raise UserError("this model's RoPE changes with the length of a forward, so the loss would depend on batching")
-    if getattr(config, "use_bidirectional_attention", False):
-        raise UserError("this model's attention is not causal")
-    return config
 
 
 def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
@@ -838,11 +841,6 @@ def device_mesh(device_type: str, shard_size: int, timeout_seconds: float) -> di
     return mesh
 
 
-def team_of(args: Args, device: torch.device) -> dist.ProcessGroup | None:
-    size = args.context_parallel
-    return device_mesh(device.type, size, args.collective_timeout).get_group("shard") if size > 1 else None
-
-
 def compute_dtype(args: Args, device: torch.device) -> torch.dtype:
     is_half = args.precision == "bf16" or (args.precision == "auto" and device.type == "cuda")
     return torch.bfloat16 if is_half else torch.float32
@@ -856,7 +854,43 @@ def make_optimizer(model: nn.Module, args: Args) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, args.lr, (args.adam_beta1, args.adam_beta2), args.adam_epsilon, fused=True)
 
 
-# ---- Training ----
+def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float:
+    """Clip by the norm over all shards, and return that norm as it was before."""
+    grads: list[Any] = [parameter.grad for parameter in parameters]
+    shards = [grad.to_local() for grad in grads]
+    # Row by row, then in fp64. A CPU's fp32 norm of a whole matrix is off by 1e-5, differently for each sharding.
+    squares = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards]).double().square().sum()
+    dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
+    if not math.isfinite(norm := squares.sqrt().item()):
+        raise UserError(f"the gradient norm is {norm}")
+    if norm > max_norm:
+        torch._foreach_mul_(shards, max_norm / norm)
+    return norm
+
+
+def update(optimizer: torch.optim.Optimizer, max_norm: float, *parts: Iterable[nn.Parameter]) -> dict[str, float]:
+    """Clip each part's gradient and step, unless one is not finite. The ranks share the norms, and skip as one."""
+    counts = optimizer.param_groups[0]
+    try:
+        norms = [clip_gradients(parameters, max_norm) for parameters in parts]
+    except UserError as error:
+        norms, counts["skipped"] = [], counts.get("skipped", 0) + 1
+        if counts["skipped"] == 3:
+            raise UserError(f"{error}, after two other updates in a row were skipped") from error
+        warn(f"an update is skipped: {error}")
+    else:
+        counts["skipped"] = 0
+        optimizer.step()
+    optimizer.zero_grad()
+    return {"grad_norm": norms[0], "skipped": 0} if norms else {"skipped": 1}
+
+
+# ---- Training and evaluation ----
+
+
+def team_of(args: Args, device: torch.device) -> dist.ProcessGroup | None:
+    size = args.context_parallel
+    return device_mesh(device.type, size, args.collective_timeout).get_group("shard") if size > 1 else None
 
 
 def train_step(
@@ -897,37 +931,6 @@ def model_flops(config: Any, layout: Layout) -> int:
     )
     layer = len(layout.tokens) * weights + pairs * 2 * heads * size  # Sliding windows are counted as if they were full.
     return 6 * (config.num_hidden_layers * layer + len(layout.labels) * width * config.vocab_size)
-
-
-def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float:
-    """Clip by the norm over all shards, and return that norm as it was before."""
-    grads: list[Any] = [parameter.grad for parameter in parameters]
-    shards = [grad.to_local() for grad in grads]
-    # Row by row, then in fp64. A CPU's fp32 norm of a whole matrix is off by 1e-5, differently for each sharding.
-    squares = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards]).double().square().sum()
-    dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
-    if not math.isfinite(norm := squares.sqrt().item()):
-        raise UserError(f"the gradient norm is {norm}")
-    if norm > max_norm:
-        torch._foreach_mul_(shards, max_norm / norm)
-    return norm
-
-
-def update(optimizer: torch.optim.Optimizer, max_norm: float, *parts: Iterable[nn.Parameter]) -> dict[str, float]:
-    """Clip each part's gradient and step, unless one is not finite. The ranks share the norms, and skip as one."""
-    counts = optimizer.param_groups[0]
-    try:
-        norms = [clip_gradients(parameters, max_norm) for parameters in parts]
-    except UserError as error:
-        norms, counts["skipped"] = [], counts.get("skipped", 0) + 1
-        if counts["skipped"] == 3:
-            raise UserError(f"{error}, after two other updates in a row were skipped") from error
-        warn(f"an update is skipped: {error}")
-    else:
-        counts["skipped"] = 0
-        optimizer.step()
-    optimizer.zero_grad()
-    return {"grad_norm": norms[0], "skipped": 0} if norms else {"skipped": 1}
 
 
 @torch.no_grad()

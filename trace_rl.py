@@ -13,7 +13,7 @@ as a branch that sees itself and the clean blocks before it.
     computed here           a b   c d   _ _   _ _   _ f    two clean blocks, then the states of c and d, of f, of e
 
 The sampler is written here in torch, because vLLM can neither decode these models nor report a trace. Unlike the
-authors' code, we train on the block grid that was sampled on, and keep the optimiser between rollouts; see
+authors' code, we train on the block grid that was sampled on, and keep the optimizer between rollouts; see
 docs/trace_rl.md.
 
     torchrun --nproc-per-node 8 trace_rl.py --config configs/trace_rl_code.yaml
@@ -67,7 +67,7 @@ class Args:
     model: str
     """Hub id, folder or s3:// prefix of an SDAR, TraDo or Qwen3-shaped model."""
     config: str | None = None
-    """YAML file of settings. Flags override it."""
+    """YAML file of settings, or a preset's name, such as demo/trace_rl. Flags override it."""
     objective: Literal["rl", "sft"] = "rl"
     """sft trains on each record's `response` instead of sampling, to make a starting checkpoint."""
 
@@ -226,12 +226,10 @@ class Args:
     """Seconds for which a failed upload is tried again, while training goes on."""
 
     def __post_init__(self) -> None:
-        sizes = (
-            "max_prompt_length block_size denoising_steps max_new_tokens max_active sandbox_workers shrink log_every"
-        )
+        sizes = "max_prompt_length block_size denoising_steps max_new_tokens max_active sandbox_workers shrink"
         sizes += " train_block_size batch_size update_size update_epochs max_steps micro_batch_size shard_size"
         scales = "engine_memory_gib adam_epsilon max_grad_norm collective_timeout"
-        require(self, f"{sizes} eval_samples {scales}", lambda x: x > 0, "above 0")
+        require(self, f"{sizes} eval_samples log_every {scales}", lambda x: x > 0, "above 0")
         rest = "temperature eval_temperature top_k scored_end_tokens clip_epsilon kl_weight lr weight_decay seed"
         require(self, f"{rest} keep_checkpoints logged_tasks mask_token_id", lambda x: 0 <= x < math.inf, "0 or more")
         require(self, "threshold warmup_ratio min_mask_rate", lambda x: 0 <= x <= 1, "from 0 to 1")
@@ -281,7 +279,7 @@ class Response:
 
 
 def filtered(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:  # [N, V] -> [N, V]
-    """The distribution that a token is drawn from. The token's probability in it is its confidence."""
+    """The distribution that a token is drawn from."""
     if top_k:
         top, ids = logits.topk(min(top_k, logits.size(-1)))
         logits = torch.full_like(logits, -math.inf).scatter(-1, ids, top)
@@ -440,9 +438,8 @@ class Tasks:
             raise UserError(f"{args.prompt_template} has no {{question}} field")
         self.template = template and template.removesuffix("\n")  # Editors add one.
         is_authors = source.startswith("Gen-Verse/") and not Path(source).exists()  # One JSON array, too big for Arrow.
-        self.table = Table(
-            read_rows(storage.fetch_hub_json(source) if is_authors else source, split, held_out), self.encode
-        )
+        rows = read_rows(storage.fetch_hub_json(source) if is_authors else source, split, held_out)
+        self.table = Table(rows, self.encode)
         say(f"{source}: " + ", ".join(f"{count:,} {what}" for what, count in sorted(self.table.counts.items())))
         if len(self.table) < (needed := 1 if held_out else args.batch_size):
             raise UserError(f"{source} gives {len(self.table)} tasks, and a step needs {needed}")
@@ -553,7 +550,7 @@ def grade(responses: list[Response], tasks: Tasks, workers: int) -> None:
             fill(response)
 
 
-# ---- Model: attention over clean blocks and their states, the head, sharding ----
+# ---- Model: attention over clean blocks and their states, and the head ----
 
 QUERY_CHUNK = 256  # Queries per explicit mask.
 HEAD_CHUNK = 1024  # Positions per slice of logits.
@@ -583,6 +580,7 @@ class Layout:
         return (self.attend_in_blocks if query.is_cuda else self.attend_in_slices)(query, key, value, scale)
 
     def attend_in_slices(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        sdpa = functools.partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
         sees = attention_rule(self.trunk, self.fork, self.block_size)
 
         def masked(queries: Tensor, first: int) -> Tensor:
@@ -590,10 +588,7 @@ class Layout:
             trunk = int(self.trunk[first])  # Of earlier keys, only this trace's clean ones can be seen.
             fork = int(self.fork[q][self.trunk[q] == trunk].max())
             k = torch.cat([torch.arange(trunk, min(fork, first)), q])
-            mask = sees(None, None, q[:, None], k)
-            return F.scaled_dot_product_attention(
-                queries, key[:, :, k], value[:, :, k], mask, scale=scale, enable_gqa=True
-            )
+            return sdpa(queries, key[:, :, k], value[:, :, k], attn_mask=sees(None, None, q[:, None], k))
 
         size = math.ceil(QUERY_CHUNK / self.block_size) * self.block_size
         chunks = zip(query.split(size, dim=2), itertools.count(0, size))
@@ -605,14 +600,12 @@ class Layout:
         length = query.size(2)
         size = max(128, 1 << (length - 1).bit_length())
         if self.block_mask is None:
-            sees = attention_rule(
-                F.pad(self.trunk, (0, size - length)), F.pad(self.fork, (0, size - length)), self.block_size
-            )
+            trunk, fork = (F.pad(column, (0, size - length)) for column in (self.trunk, self.fork))
+            sees = attention_rule(trunk, fork, self.block_size)
             self.block_mask = compiled(create_block_mask)(sees, None, None, size, size, query.device)
         padded = (F.pad(tensor, (0, 0, 0, size - length)).contiguous() for tensor in (query, key, value))
-        return compiled(flex_attention)(*padded, block_mask=self.block_mask, scale=scale, enable_gqa=True)[
-            :, :, :length
-        ]
+        output = compiled(flex_attention)(*padded, block_mask=self.block_mask, scale=scale, enable_gqa=True)
+        return output[:, :, :length]
 
 
 def attention(
@@ -702,6 +695,9 @@ def describe(folder: Path, tokenizer: PreTrainedTokenizerBase, args: Args) -> Di
     sizes = size, args.denoising_steps or size, args.train_block_size or size
     padding = first(tokenizer.pad_token_id, tokenizer.eos_token_id, stops[0])
     return Diffusion(*sizes, mask, padding, frozenset(stops), frozenset(eos))
+
+
+# ---- Set-up, as in the other scripts: the process group, sharding and the optimizer ----
 
 
 def with_our_attention(lm: Any) -> Any:
@@ -851,9 +847,8 @@ class Cache:
         folded = query.reshape(*key.shape[:2], -1, key.size(-1))[self.pairs].transpose(1, 2).flatten(2, 3)
         # Not cuDNN's kernel, which plans anew for every shape.
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            current, earlier = F.scaled_dot_product_attention(folded, keys, values, self.visible, scale=scale).chunk(
-                2, 2
-            )
+            output = F.scaled_dot_product_attention(folded, keys, values, self.visible, scale=scale)
+        current, earlier = output.chunk(2, dim=2)
         return torch.cat([current, earlier[self.slot_of[count:]]]).reshape(query.shape)
 
 
@@ -892,7 +887,7 @@ class Writer:
 
 
 def draw(lm: Any, hidden: Tensor, uniform: Tensor, args: Args) -> Tensor:  # [N, width], [N] -> [N, 3] in fp64
-    """A token for each position, its confidence, and its log-prob as the trainer will score it."""
+    """A token for each position, its confidence (the chance that it had), and its log-prob as the trainer scores it."""
     logits = logits_of(lm, hidden)
     logprobs = logits.log_softmax(-1)
     if args.temperature == 0:
@@ -917,9 +912,8 @@ def sample(lm: Any, responses: list[Response], seeds: list[list[int]], model: Di
     def prefill(tokens: tuple[int, ...]) -> Tensor:  # -> [layers, 2, heads, tokens, size]
         nonlocal computed
         nothing, computed = np.arange(0), computed + len(tokens)
-        layout = Layout(
-            [Trace(np.array(tokens), np.arange(len(tokens)), len(tokens), nothing, nothing)], size, lm.device
-        )
+        prompt = Trace(np.array(tokens), np.arange(len(tokens)), len(tokens), nothing, nothing)
+        layout = Layout([prompt], size, lm.device)
         layout.keys_and_values = []
         lm.model(input_ids=layout.tokens[None], position_ids=layout.positions[None], context=layout, use_cache=False)
         return torch.stack(layout.keys_and_values)
@@ -927,10 +921,8 @@ def sample(lm: Any, responses: list[Response], seeds: list[list[int]], model: Di
     while waiting or active:
         while waiting and len(active) < len(cache.slots):
             active.append(writer := waiting.popleft())
-            if writer.start:
-                cache.slots[len(active) - 1, ..., : writer.start, :] = prefill(
-                    tuple(writer.response.prompt[: writer.start])
-                )
+            if whole_blocks := tuple(writer.response.prompt[: writer.start]):
+                cache.slots[len(active) - 1, ..., : writer.start, :] = prefill(whole_blocks)
 
         commits = {slot: writer.uncommitted for slot, writer in enumerate(active) if writer.uncommitted is not None}
         blocks = np.stack([*(writer.tokens for writer in active), *commits.values()])  # [A + C, B]
@@ -939,11 +931,9 @@ def sample(lm: Any, responses: list[Response], seeds: list[list[int]], model: Di
         inputs = {"input_ids": torch.from_numpy(blocks).to(lm.device), "position_ids": positions}
         hidden = lm.model(**inputs, context=cache, use_cache=False).last_hidden_state.flatten(0, 1)
         uniform = np.concatenate([writer.rng.random_sample(writer.is_open.sum()) for writer in active])
-        where, chance = (
-            torch.from_numpy(a).to(lm.device).split(HEAD_CHUNK) for a in (np.flatnonzero(is_open), uniform)
-        )
+        chunks = (torch.from_numpy(a).to(lm.device).split(HEAD_CHUNK) for a in (np.flatnonzero(is_open), uniform))
         results = np.zeros((*is_open.shape, 3))
-        draws = [draw(lm, hidden[indices], numbers, args) for indices, numbers in zip(where, chance, strict=True)]
+        draws = [draw(lm, hidden[indices], numbers, args) for indices, numbers in zip(*chunks, strict=True)]
         results[is_open] = torch.cat(draws).cpu().numpy()  # The step's one wait for the device.
         if np.isnan(results).any():
             raise UserError("the model's probabilities are NaN: check its weights and --temperature")
@@ -1013,9 +1003,8 @@ def micro_batches(update: list[tuple[Response, int]], model: Diffusion, args: Ar
     for first in range(0, math.ceil(len(update) / dist.get_world_size()), args.micro_batch_size):
         part = mine[first : first + args.micro_batch_size]
         traces = [lay_out(response, model, args, np.random.RandomState(seed)) for response, seed in part]
-        advantages = np.repeat(
-            [response.advantage for response, _ in part], np.array([len(t.labels) for t in traces], int)
-        )
+        counts = np.array([len(trace.labels) for trace in traces], int)
+        advantages = np.repeat([response.advantage for response, _ in part], counts)
         yield MicroBatch([trace for trace in traces if len(trace.labels)] or [filler], torch.tensor(advantages).float())
 
 
@@ -1180,7 +1169,7 @@ def main(args: Args) -> None:
         if held_out and step in evaluations:
             reports.append(evaluate(policy, held_out, args, device))
         if reports:
-            logger.samples(step, [record for _, records in reports for record in records])
+            logger.samples(step, [sample for _, samples in reports for sample in samples])
             logger.log(step, {name: value for metrics, _ in reports for name, value in metrics.items()})
         if step in saves and args.export_every_save:
             store.export(policy.lm, tokenizer, compute_dtype(args, device), f"exports/step-{step}")

@@ -10,6 +10,7 @@ import itertools
 import json
 import math
 import re
+import shlex
 import sys
 import traceback
 import typing
@@ -21,11 +22,17 @@ import torch.distributed as dist
 import tyro
 import yaml
 
-from common import UserError, stopping, storage
+from common import UserError, presets, stopping, storage
 
 ArgsT = TypeVar("ArgsT")
 
 MOST_BYTES, MOST_DEPTH = 2**18, 32  # Of a config file, with its aliases written out.
+OTHER_TRAINERS = {  # By top-level keys that give them away.
+    "the expert-corrections trainer": {"hyperparams", "model_squad"},
+    "OpenRLHF": {"args", "pretrain"},
+    "dLLM-RL": {"experiment", "rollout"},
+    "SkyRL": {"skyrl_hydra_args"},
+}
 
 JsonObject = Annotated[
     dict[str, Any],
@@ -56,7 +63,8 @@ def launch(main: Callable[[ArgsT], None], args_type: type[ArgsT]) -> None:
     """Run a script's `main` on the command line's settings. However it ends on one rank, it ends on all."""
     watchdog = stopping.Watchdog()
     try:
-        main(parse_args(args_type))
+        presets.check_inputs(args := parse_args(args_type))
+        main(args)
     except stopping.Stopped as stop:
         watchdog.is_leaving = True
         _finish_uploads()
@@ -89,12 +97,12 @@ def _finish_uploads() -> None:
 
 
 def parse_args(args_type: type[ArgsT], argv: Sequence[str] | None = None) -> ArgsT:
-    """Parse `argv` (default: the command line) on top of the file that its `--config` names."""
+    """Parse `argv` (default: the command line) on top of the file or preset that its `--config` names."""
     argv = sys.argv[1:] if argv is None else argv
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config")
     config = finder.parse_known_args(argv)[0].config
-    file_flags = _flags_from_file(args_type, Path(config).expanduser()) if config is not None else []
+    file_flags = _flags_from_file(args_type, presets.find(config)) if config is not None else []
     return tyro.cli(args_type, args=[*file_flags, *argv])
 
 
@@ -105,7 +113,11 @@ def settings(args: Any) -> dict[str, Any]:
 
 
 def as_yaml(args: Any) -> str:
-    return yaml.dump(settings(args), Dumper=_Dumper, sort_keys=False)
+    return dump(settings(args))
+
+
+def dump(values: dict[str, Any]) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False)
 
 
 def require(args: Any, names: str, is_valid: Callable[[Any], bool], expected: str) -> None:
@@ -163,12 +175,22 @@ def read_yaml(path: Path) -> yaml.Node | None:
     return root
 
 
+def written_for(root: yaml.MappingNode) -> str | None:
+    """Which of the trainers that tools/convert.py knows a config was written for, if any."""
+    keys = {str(key.value) for key, _ in root.value}
+    return next((trainer for trainer, signs in OTHER_TRAINERS.items() if keys & signs), None)
+
+
 def _flags_from_file(args_type: type, path: Path) -> list[str]:
     root = read_yaml(path)
     if root is None:
         return []
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path}: expected lines of the form `setting: value`")
+    if trainer := written_for(root):
+        raise UserError(
+            f"{path} is a config of {trainer}. Convert it: python -m tools.convert {shlex.quote(str(path))}"
+        )
     if odd := next((node for node in (root, *dict(root.value)) if node.tag not in _Loader.yaml_constructors), None):
         raise UserError(f"{path}, line {odd.start_mark.line + 1}: the tag {odd.tag} is not allowed")
 
@@ -181,6 +203,8 @@ def _flags_from_file(args_type: type, path: Path) -> list[str]:
             raise UserError(f"{where}: unknown setting {key.value!r}; the nearest is {nearest!r}")
         if name in flags:
             raise UserError(f"{where}: {name!r} is set twice")
+        if isinstance(node, yaml.ScalarNode):
+            node.value = presets.located(node.value, path)
         try:
             flags[name] = _flags_for(name, types[name], node)
         except (ValueError, TypeError, yaml.YAMLError) as error:

@@ -324,7 +324,7 @@ def test_exports_go_to_the_hub_on_request(base, tmp_path, monkeypatch):
 
 
 def test_what_cannot_work_is_refused_at_the_start(base, tmp_path):
-    with pytest.raises(UserError, match=r"task0: its first prompt has \d+ tokens, and --max-length is 20"):
+    with pytest.raises(UserError, match=r"task0: its first prompt has \d+ tokens; --max-length is 20"):
         run(rl, **base | {"max_length": 20}, output_dir=tmp_path)
     with pytest.raises(UserError, match="7 tasks, fewer than --batch-size 8"):
         run(rl, **base | {"batch_size": 8}, output_dir=tmp_path)

@@ -63,7 +63,7 @@ def test_values_as_people_type_them(text, name, value, tmp_path):
         ("s3_output: bucket/run", "--s3-output must be an s3:// prefix"),
         ("output_dir: s3://bucket/run", "--output-dir must be a local folder"),
         ("eval_only: true", "--eval-only needs --eval-data"),
-        ((DATA / "source-configs/swe_agent_sft.yaml").read_text(), "unknown setting 'dataset'"),
+        ((DATA / "source-configs/swe_agent_sft.yaml").read_text(), "Convert it: python -m tools.convert"),
     ],
     ids=lambda value: value[:24],
 )

@@ -32,6 +32,7 @@ def definitions(script):
     [
         (REPEATED, SCRIPTS),
         (REPEATED_FOR_CAUSAL_MODELS, ["sft", "rloo_ebm", "agent_rl"]),
+        ("filtered", ["rloo_ebm", "trace_rl", "agent_rl"]),
         ("compiled", ["sft", "rloo_ebm", "trace_rl"]),
     ],
 )
@@ -39,6 +40,11 @@ def test_repeated_helpers_are_identical(names, scripts):
     first, *others = ({name: found[name] for name in names.split()} for found in map(definitions, scripts))
     assert others
     assert all(other == first for other in others)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_repeated_helpers_come_in_one_order(script):
+    assert [name for name in definitions(script) if name in REPEATED.split()] == REPEATED.split()
 
 
 def test_nothing_imports_a_script():

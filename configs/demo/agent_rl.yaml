@@ -1,4 +1,5 @@
-# One trainer and one engine rank, with real terminals, on two CPU cores. make demo-agent-rl makes its inputs.
+# One trainer and one engine rank, with real terminals, on two CPU cores.
+# Made by: python -m configs.demo.make_agent_rl_inputs runs/demo-agent-rl 0 && torchrun -m sft --config demo/agent_rl_warmup
 model: runs/demo-agent-rl/warmup/model
 data: runs/demo-agent-rl/train
 eval_data: runs/demo-agent-rl/test

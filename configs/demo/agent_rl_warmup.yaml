@@ -1,4 +1,5 @@
-# For sft.py: imitation of a careless demonstrator, as the start of the agent demo. make demo-agent-rl makes its inputs.
+# For sft.py: imitation of a careless demonstrator, as the start of the agent demo.
+# Made by: python -m configs.demo.make_agent_rl_inputs runs/demo-agent-rl 0
 model: runs/demo-agent-rl/untrained
 data: runs/demo-agent-rl/demonstrations.jsonl
 output_dir: runs/demo-agent-rl/warmup

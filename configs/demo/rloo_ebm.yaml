@@ -1,4 +1,5 @@
-# Feature matching alone, with no cross-entropy, sized for two CPU cores. make demo-rloo-ebm makes its inputs.
+# Feature matching alone, with no cross-entropy, sized for two CPU cores.
+# Made by: python -m configs.demo.make_rloo_ebm_inputs runs/demo-rloo-ebm && torchrun -m rloo_ebm --config demo/rloo_ebm_warmup
 model: runs/demo-rloo-ebm/warmup/model
 data: runs/demo-rloo-ebm/train.jsonl
 eval_data: runs/demo-rloo-ebm/test.jsonl

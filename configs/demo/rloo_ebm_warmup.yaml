@@ -1,4 +1,5 @@
 # A short cross-entropy warm-up, which gives the demo its starting policy and its feature network.
+# Made by: python -m configs.demo.make_rloo_ebm_inputs runs/demo-rloo-ebm
 model: runs/demo-rloo-ebm/untrained
 data: runs/demo-rloo-ebm/train.jsonl
 output_dir: runs/demo-rloo-ebm/warmup

@@ -1,4 +1,5 @@
-# TraceRL on sorting digits, sized for two CPU cores. make demo-trace-rl makes its inputs.
+# TraceRL on sorting digits, sized for two CPU cores.
+# Made by: python -m configs.demo.make_trace_rl_inputs runs/demo-trace-rl 0 && torchrun -m trace_rl --config demo/trace_rl_warmup
 model: runs/demo-trace-rl/warmup/model
 data: runs/demo-trace-rl/train.jsonl
 eval_data: runs/demo-trace-rl/test.jsonl

@@ -1,5 +1,6 @@
 # Block SFT, stopped early on purpose, which gives the demo a starting policy that is sometimes right.
 objective: sft
+# Made by: python -m configs.demo.make_trace_rl_inputs runs/demo-trace-rl 0
 model: runs/demo-trace-rl/untrained
 data: runs/demo-trace-rl/train.jsonl
 prompt_template: runs/demo-trace-rl/prompt.txt

@@ -1,0 +1,154 @@
+"""Draw runs' metrics: a panel for each metric, and a curve for each run. Runs that differ only in seed share a band.
+
+python tools/plot.py runs/ebft runs/shuffled
+python tools/plot.py ours=runs/a ours=runs/b control=runs/c --metrics train/reward 'eval/*' --output reward.png
+"""
+
+import argparse
+import fnmatch
+import json
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import yaml
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from common import UserError
+from common.data import read_rows
+
+# Settings in which the repeats of one experiment differ.
+INCIDENTAL = ("seed", "output_dir", "s3_output", "wandb_name", "resume")
+USUAL = (
+    *("train/loss", "train/reward", "train/success", "train/accuracy", "train/grad_norm"),
+    *("eval/loss", "eval/ce", "eval/feature_loss", "eval/*accuracy", "eval/success", "eval/*pass@1"),
+)
+
+Curve = dict[int, float]  # By step.
+
+
+class Run(NamedTuple):
+    folder: Path
+    label: str | None
+    settings: dict[str, Any] | None
+    curves: dict[str, Curve]  # By metric.
+
+
+def read_run(argument: str) -> Run:
+    """FOLDER or LABEL=FOLDER. A folder's own name may hold an equals sign, as in lr=1e-5."""
+    label, _, place = argument.partition("=")
+    is_labelled = bool(place) and not Path(argument).expanduser().exists()
+    path = Path(place if is_labelled else argument).expanduser()
+    folder, metrics = (path.parent, path) if path.is_file() else (path, path / "metrics.jsonl")
+    if not metrics.is_file():
+        raise UserError(f"{path} is not a run's folder: it has no metrics.jsonl")
+    curves: dict[str, Curve] = {}
+    for where, row in read_rows(str(metrics)):
+        if not (isinstance(row, dict) and isinstance(step := row.pop("step", None), int)):
+            raise UserError(f"{where}: it has no `step`")
+        for name, value in row.items():
+            if not isinstance(value, int | float | None):
+                raise UserError(f"{where}: {name} is not a number")
+            curves.setdefault(name, {})[step] = math.nan if value is None else value  # A gap in the line.
+    if not curves:
+        raise UserError(f"{metrics} holds no metrics yet")
+    return Run(folder, label if is_labelled else None, read_settings(folder / "config.yaml"), curves)
+
+
+def read_settings(path: Path) -> dict[str, Any] | None:
+    """What sets an experiment apart."""
+    if not path.exists():
+        return None
+    try:
+        return {name: value for name, value in yaml.safe_load(path.read_bytes()).items() if name not in INCIDENTAL}
+    except (yaml.YAMLError, AttributeError) as error:
+        raise UserError(f"{path} is not a run's settings: {error}") from error
+
+
+def experiments(runs: list[Run]) -> dict[str, list[Run]]:
+    """Runs by their curve's name. Those without a label go together if their settings are the same."""
+    root = Path(os.path.commonpath([run.folder.resolve().parent for run in runs]))
+    groups: dict[str, list[Run]] = {}
+    names: dict[str, str] = {}  # By settings.
+    for run in runs:
+        name = str(run.folder.resolve().relative_to(root))
+        if run.label is None and run.settings is not None:
+            name = names.setdefault(json.dumps(run.settings, sort_keys=True, default=str), name)
+        groups.setdefault(run.label or name, []).append(run)
+    return groups
+
+
+def band(curves: list[Curve], smooth: int = 1) -> tuple[list[int], np.ndarray, np.ndarray, np.ndarray]:
+    """The steps, and at each the mean, least and greatest value over the runs that have one there."""
+    steps = sorted(set().union(*curves))
+    values = np.ma.masked_all((len(curves), len(steps)))
+    for row, curve in zip(values, curves, strict=True):
+        own = sorted(curve)
+        sums = np.convolve([curve[step] for step in own], np.ones(smooth))[: len(own)]  # Of the last `smooth` values.
+        row[np.searchsorted(steps, own)] = np.ma.masked_invalid(sums / np.minimum(np.arange(len(own)) + 1, smooth))
+    return steps, values.mean(0).filled(np.nan), values.min(0).filled(np.nan), values.max(0).filled(np.nan)
+
+
+def draw_panel(axes: Axes, groups: dict[str, list[Run]], metric: str, colours: list[str], smooth: int) -> None:
+    lines, labels = [], []
+    for colour, (name, runs) in zip(colours, groups.items(), strict=True):
+        if curves := [run.curves[metric] for run in runs if metric in run.curves]:
+            steps, mean, least, greatest = band(curves, smooth if metric.startswith(("train/", "perf/")) else 1)
+            lines += axes.plot(steps, mean, color=colour, marker="o" if len(steps) <= 20 else None, markersize=4)
+            labels.append(name if len(curves) == 1 else f"{name} ({len(curves)} runs)")
+            axes.fill_between(steps, least, greatest, color=colour, alpha=0.2, linewidth=0)
+    for text in axes.legend(lines, labels, fontsize="small").get_texts():
+        text.set_parse_math(False)
+    axes.set_title(metric, parse_math=False)
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def chosen_metrics(runs: list[Run], patterns: list[str] | None) -> list[str]:
+    logged = sorted({metric for run in runs for metric in run.curves})
+    matches = {pattern: fnmatch.filter(logged, pattern) for pattern in patterns or USUAL}
+    if patterns and (missing := [pattern for pattern, found in matches.items() if not found]):
+        raise UserError(f"no run has the metric {missing[0]}. They have: {', '.join(logged)}")
+    return list(dict.fromkeys(metric for found in matches.values() for metric in found)) or logged
+
+
+def plot(runs: list[Run], patterns: list[str] | None, columns: int = 3, smooth: int = 1) -> Figure:
+    groups, metrics = experiments(runs), chosen_metrics(runs, patterns)
+    rows, columns = math.ceil(len(metrics) / columns), min(columns, len(metrics))
+    figure = Figure(figsize=(4.2 * columns, 3.1 * rows), layout="constrained")
+    for index, metric in enumerate(metrics, 1):
+        colours = [f"C{place}" for place in range(len(groups))]
+        draw_panel(figure.add_subplot(rows, columns, index), groups, metric, colours, smooth)
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", nargs="+", metavar="[LABEL=]RUN", help="folders; those with one label share a band")
+    parser.add_argument("--metrics", nargs="+", help="names or patterns (default: losses, rewards and evaluations)")
+    parser.add_argument("--output", type=Path, default=Path("plot.png"), help=".png, .svg or .pdf (default: plot.png)")
+    parser.add_argument("--columns", type=int, default=3, help="panels in a row (default: 3)")
+    parser.add_argument("--smooth", type=int, default=1, help="average train/* and perf/* over this many steps")
+    args = parser.parse_args()
+    if min(args.columns, args.smooth) < 1:
+        parser.error("--columns and --smooth must be at least 1")
+    if (output := args.output.expanduser()).suffix.lower() not in (".png", ".svg", ".pdf"):
+        parser.error("--output must end in .png, .svg or .pdf")
+    try:
+        figure = plot([read_run(argument) for argument in args.runs], args.metrics, args.columns, args.smooth)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(output, dpi=120)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    print(output)
+
+
+if __name__ == "__main__":
+    main()
