@@ -14,7 +14,7 @@ import shlex
 import sys
 import traceback
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -47,7 +47,7 @@ JsonObject = Annotated[
 """A setting that is a JSON object on the command line and a mapping in YAML."""
 
 
-class _Loader(yaml.SafeLoader): ...
+class Loader(yaml.SafeLoader): ...
 
 
 class _Dumper(yaml.SafeDumper): ...
@@ -55,7 +55,7 @@ class _Dumper(yaml.SafeDumper): ...
 
 # PyYAML reads 1e-6 and 1.0e6 as text.
 yaml.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None, _Loader, _Dumper
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None, Loader, _Dumper
 )
 
 
@@ -156,7 +156,7 @@ def read_yaml(path: Path) -> yaml.Node | None:
         with path.open("rb") as file:
             if len(content := file.read(MOST_BYTES + 1)) > MOST_BYTES:
                 raise UserError(f"{path}: a config may have at most {MOST_BYTES:,} bytes")
-        root = yaml.compose(content, _Loader)
+        root = yaml.compose(content, Loader)
     except (OSError, yaml.YAMLError) as error:
         cause = str(error).replace('"<byte string>"', "the file")
         raise UserError(f"cannot read the config {path}: {cause}") from error
@@ -175,9 +175,9 @@ def read_yaml(path: Path) -> yaml.Node | None:
     return root
 
 
-def written_for(root: yaml.MappingNode) -> str | None:
+def written_for(top_keys: Iterable[Any]) -> str | None:
     """Which of the trainers that tools/convert.py knows a config was written for, if any."""
-    keys = {str(key.value) for key, _ in root.value}
+    keys = set(map(str, top_keys))
     return next((trainer for trainer, signs in OTHER_TRAINERS.items() if keys & signs), None)
 
 
@@ -187,11 +187,11 @@ def _flags_from_file(args_type: type, path: Path) -> list[str]:
         return []
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path}: expected lines of the form `setting: value`")
-    if trainer := written_for(root):
+    if trainer := written_for(key.value for key, _ in root.value):
         raise UserError(
             f"{path} is a config of {trainer}. Convert it: python -m tools.convert {shlex.quote(str(path))}"
         )
-    if odd := next((node for node in (root, *dict(root.value)) if node.tag not in _Loader.yaml_constructors), None):
+    if odd := next((node for node in (root, *dict(root.value)) if node.tag not in Loader.yaml_constructors), None):
         raise UserError(f"{path}, line {odd.start_mark.line + 1}: the tag {odd.tag} is not allowed")
 
     types = {name: hint for name, hint in typing.get_type_hints(args_type).items() if name != "config"}

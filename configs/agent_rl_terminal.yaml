@@ -1,6 +1,7 @@
 # The settings of a 24-GPU SkyRL run of OpenThoughts-Agent: 8 ranks train, in two replicas of 4, and 16 sample.
 # It read its tasks (exp_rpt_stack-ruby, and OpenThoughts-TB-dev held out) from folders: pass yours with --data and
 # --eval-data. Daytona needs the harbor extra and DAYTONA_API_KEY.
+# That run named a local snapshot of this model.
 model: laion/r2egym-nl2bash-stack-bugsseq
 output_dir: runs/agent-rl-terminal
 

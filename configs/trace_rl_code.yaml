@@ -19,6 +19,7 @@ group_size: 16
 # That run's update is 256 rows, and a response takes about four of its rows.
 update_size: 64
 lr: 1.0e-6
+# That run counts its micro-batches in rows, not responses. This changes speed and memory only.
 micro_batch_size: 2
 activation_checkpointing: true
 

@@ -64,7 +64,7 @@ def test_a_deep_row(opening, tmp_path):
         list(data.read_rows(str(path)))
 
 
-@pytest.mark.parametrize(("sizes", "place"), [([2000], "parquet: "), ([1, 1, 2000, 1], "parquet, row 3: ")])
+@pytest.mark.parametrize(("sizes", "place"), [([2000], "parquet: "), ([1, 1, 2000] + [1] * 20, "parquet, row 3: ")])
 def test_a_parquet_row(sizes, place, tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"text": ["x" * size for size in sizes]}), tmp_path / "rows.parquet")
     with refused(f"{place}a row may have at most 1,000 bytes"):

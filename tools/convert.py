@@ -1,0 +1,156 @@
+"""Turn another trainer's config into ours. The YAML goes to standard output, and what was left out to standard error.
+
+    python tools/convert.py their_config.json > mine.yaml
+
+It reads the configs of the expert-corrections trainer, OpenRLHF's energy-based fine-tuning, dLLM-RL and SkyRL.
+tools/source_keys.py says what becomes of each key. Python tags are never run. Secrets and places to upload to are
+never copied, and no value that was left out is printed.
+"""
+
+import argparse
+import difflib
+import importlib
+import json
+import re
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from common import UserError, config
+from tools.source_keys import FORMATS, UNREAD, Format, Keys
+
+MOST_BYTES = 2**24  # Of a JSON file. OpenRLHF's also holds the state of its data loader.
+
+
+class Conversion(NamedTuple):
+    script: str
+    settings: dict[str, Any]
+    left_out: dict[str, str]  # The reason, by key.
+    notes: list[str]
+
+
+class Constructor(yaml.constructor.SafeConstructor):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        unrepeated([(str(key.value), None) for key, _ in node.value])
+        return super().construct_mapping(node, deep)
+
+
+Constructor.add_multi_constructor("", lambda *_: UNREAD)  # Any tag but YAML's own, with all that is under it.
+
+
+def unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"the key {repeated[0]!r} is set twice")
+    return dict(pairs)
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        if path.suffix.lower() != ".json":
+            tree = (root := config.read_yaml(path)) and Constructor().construct_document(root)
+        elif path.stat().st_size > MOST_BYTES:
+            raise ValueError(f"it has more than {MOST_BYTES:,} bytes")
+        else:
+            tree = json.loads(path.read_bytes(), object_pairs_hook=unrepeated)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
+    return tree if isinstance(tree, dict) else {}
+
+
+def flattened(tree: dict[Any, Any], table: Format, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys. One that the table names stays whole, whatever it holds."""
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if key == "skyrl_hydra_args" and isinstance(value, list):  # As in Hydra, the last of a repeated key wins.
+            yield from flattened(dict(map(hydra_argument, value)), table)
+        elif isinstance(value, dict) and value and key not in table.listed():
+            yield from flattened(value, table, "" if key == "args" else f"{key}.")
+        else:
+            yield key, value
+
+
+def hydra_argument(argument: Any) -> tuple[str, Any]:
+    if not (match := re.fullmatch(r"\+{0,2}([\w.]+)=(.*)", str(argument), re.DOTALL)):
+        raise UserError(f"a Hydra argument is not of the form key=value: {str(argument).partition('=')[0]!r:.60}")
+    key, text = match.groups()
+    if quoted := re.fullmatch(r"(['\"])(.*)\1", text, re.DOTALL):
+        return key, quoted[2].replace(f"\\{quoted[1]}", quoted[1])
+    if not re.match(r"[\[{]|(true|false|null|[-+.\de]+)$", text, re.IGNORECASE):
+        return key, text
+    try:  # The rest of Hydra's values are YAML, except that a colon needs no space after it.
+        node = yaml.compose(re.sub(r"([{,]\s*\w+):(?=[^\s/])", r"\1: ", text), config.Loader)
+        return key, Constructor().construct_document(node)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise UserError(f"{key}: its value is not a list, a mapping or a number") from error
+
+
+def convert(path: Path, skip_unknown: bool = False) -> Conversion:
+    tree = read(path)
+    if (trainer := config.written_for(tree)) is None:
+        raise UserError(f"{path} is not a config of any of these: {', '.join(FORMATS)}")
+    table = FORMATS[trainer]
+    try:
+        keys = Keys(unrepeated(list(flattened(tree, table))))
+        settings = {ours: keys.get(key) for key, ours in table.copied.items() if keys.get(key) is not None}
+        faults = [
+            f"{key} must be {' or '.join(map(json.dumps, rule.allowed))}: {rule.reason}"
+            for rule in table.fixed
+            for key in rule.keys.split()
+            if key in keys.values and keys.get(key) not in rule.allowed
+        ]
+        settings |= {} if faults else table.derive(keys)
+    except (UserError, ValueError, RecursionError) as error:
+        raise UserError(f"{path}: {error}") from error
+
+    reasons = {key: rule.reason for rule in table.fixed for key in rule.keys.split()}
+    reasons |= {key: reason for reason, names in table.omitted.items() for key in names.split()} | keys.unused
+    unknown = [] if faults else [key for key in keys.values if key not in reasons and key not in keys.used]
+    for key in [] if skip_unknown else unknown:
+        nearest = difflib.get_close_matches(key, [*reasons, *keys.used], n=1, cutoff=0)[0]
+        faults.append(f"unknown key {key!r}; the nearest is {nearest!r}. --skip-unknown leaves it out")
+    if faults:
+        raise UserError("\n  ".join([f"{path} cannot be converted:", *faults]))
+    reasons |= dict.fromkeys(unknown, "unknown, and skipped on request")
+    if absent := [ours for ours in table.copied.values() if ours not in settings]:
+        keys.notes.append(f"not set in the file, so at our defaults: {', '.join(dict.fromkeys(absent))}")
+    left_out = {key: reasons[key] for key in keys.values if key in reasons}
+    return Conversion(table.script, checked(settings, table.script, path), left_out, keys.notes)
+
+
+def checked(settings: dict[str, Any], script: str, path: Path) -> dict[str, Any]:
+    """The settings as the script's own parser reads them, in its order."""
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        print(config.dump(settings), file=file, flush=True)
+        try:
+            args = config.parse_args(importlib.import_module(script).Args, ["--config", file.name])
+        except UserError as error:
+            cause = re.sub(rf"{re.escape(file.name)}, line \d+: ", "", str(error))
+            raise UserError(f"{path}: {script}.py would refuse the result: {cause}") from error
+        except SystemExit:  # The parser has said why.
+            raise UserError(f"{path}: {script}.py would refuse the result") from None
+    return {name: value for name, value in config.settings(args).items() if name in settings}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--skip-unknown", action="store_true", help="list unknown keys rather than stop at them")
+    args = parser.parse_args()
+    try:
+        result = convert(args.file.expanduser(), args.skip_unknown)
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    for key, reason in result.left_out.items():
+        print(f"left out {key}: {reason}", file=sys.stderr)
+    for note in result.notes:
+        print(f"note: {note}", file=sys.stderr)
+    print(f"# For {result.script}.py\n{config.dump(result.settings)}", end="")
+
+
+if __name__ == "__main__":
+    main()
