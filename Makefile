@@ -6,7 +6,7 @@ EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,vllm)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo demo-rloo-ebm demo-trace-rl demo-agent-rl bench what-fits gpu-check test stress test-containers lint
+.PHONY: setup demo demo-rloo-ebm demo-trace-rl demo-agent-rl demo-pipeline figures bench what-fits gpu-check test stress test-containers lint
 
 setup: .venv/installed
 	@{ command -v bwrap && command -v tmux; } >/dev/null || echo "The sandbox needs: sudo apt-get install bubblewrap tmux"
@@ -47,6 +47,10 @@ demo-agent-rl: setup
 	$(TWO_RANKS) agent_rl.py --config configs/demo/agent_rl.yaml --seed $(SEED)
 	$(TWO_RANKS) agent_rl.py --config configs/demo/agent_rl.yaml --seed $(SEED) --shuffle-rewards --output-dir runs/demo-agent-rl/shuffled
 	$(BIN)/python configs/demo/agent_rl_report.py runs/demo-agent-rl
+
+demo-pipeline: setup
+	rm -rf runs/demo-pipeline
+	$(BIN)/python -m configs.demo.pipeline runs/demo-pipeline $(SEED)
 
 bench: setup
 	$(BIN)/python benchmarks/bench.py $(PARTS)

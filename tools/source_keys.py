@@ -211,6 +211,7 @@ def derive_rloo_ebm(keys: Keys) -> dict[str, Any]:
     kl_weight, is_loss = keys.number("init_kl_coef", default=0), keys.switch("use_kl_loss")
     if kl_weight and not is_loss:
         raise UserError("init_kl_coef needs use_kl_loss: the KL is a loss here, never part of the reward")
+    keys.omit("" if kl_weight else "use_kl_loss", "idle while init_kl_coef is 0")
     betas, features = keys.several("adam_betas", count=2), keys.number("rff_features", default=0)
     warmup = keys.number("actor_lr_warmup_ratio", default=keys.number("lr_warmup_ratio"))
     settings = schedule(keys, "lr_scheduler", warmup) | {

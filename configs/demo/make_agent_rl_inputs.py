@@ -70,12 +70,12 @@ def write_task(folder: Path, name: str, ending: str, word: str) -> None:
     (folder / "environment" / f"{name}.{ending}").write_bytes(encode(word.encode()))
 
 
-def demonstration(name: str, ending: str, rng: random.Random) -> dict[str, Any]:
+def demonstration(name: str, ending: str, rng: random.Random, care: float = CARE) -> dict[str, Any]:
     def reply(analysis: str, keys: str, complete: bool) -> str:
         commands = [{"keystrokes": keys + "\n", "duration": 1}]
         return json.dumps({"analysis": analysis, "plan": "", "commands": commands, "task_complete": complete})
 
-    decode = FORMATS[ending if rng.random() < CARE else rng.choice(list(FORMATS))][0]
+    decode = FORMATS[ending if rng.random() < care else rng.choice(list(FORMATS))][0]
     contents = [
         TEMPLATE.format(instruction=INSTRUCTION, terminal_state=f"{agent_rl.SCREEN}\n{SHELL_PROMPT}").strip(),
         reply("Look first.", "ls", False),
@@ -112,6 +112,10 @@ def main(folder: Path, seed: int) -> None:
         write_task(folder / split / f"{name}-{ending}", name, ending, f"{rng.choice(NAMES)}-{rng.randrange(10**6)}")
     rows = [demonstration(*rng.choice(files["train"]), rng) for _ in range(4000)]
     (folder / "demonstrations.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    careful = [
+        demonstration(*rng.choice(files["train"]), rng, care=1) for _ in range(4000)
+    ]  # For pipeline.py's expert.
+    (folder / "careful_demonstrations.jsonl").write_text("".join(json.dumps(row) + "\n" for row in careful))
     (folder / "prompt.txt").write_text(TEMPLATE)
     save_model(folder / "untrained", [message["content"] for row in rows for message in row["messages"]], seed)
 

@@ -1,0 +1,1 @@
+"""Presets, which --config finds by name."""

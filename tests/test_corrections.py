@@ -1,0 +1,279 @@
+"""tools/corrections.py, with real terminals. The expert is a real server, or a scripted one where it must misbehave."""
+
+import contextlib
+import itertools
+import json
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from helpers import (
+    ROOT,
+    arguments,
+    chat,
+    finish,
+    flags,
+    free_ports,
+    read_jsonl,
+    run,
+    sandbox_processes,
+    trained_text,
+    wait_until,
+    write_jsonl,
+    write_task,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+import sft
+from common import UserError
+from common.config import parse_args
+from configs.demo.make_agent_rl_inputs import save_model
+from configs.demo.pipeline import served
+from tools import corrections, expert
+
+pytestmark = pytest.mark.usefixtures("bubblewrap")
+KEY = "sk-made-up-for-this-test"
+
+
+def reply(keys, complete=False):
+    commands = [{"keystrokes": keys + "\n", "duration": 0.3}]
+    return json.dumps({"analysis": "", "plan": "", "commands": commands, "task_complete": complete})
+
+
+# The variable lives only in the student's shell, so the expert solves the task only in the same terminal.
+STUDENT, EXPERT = reply("NAME=done"), reply("touch $NAME", complete=True)
+SOLVE = reply("touch done", complete=True)
+SCREEN = "Make a file named done.\nCurrent Terminal Screen:\nroot@sandbox:/app#"
+
+
+def parrot(folder, text):
+    """A tiny model that has learnt to say one thing."""
+    seen = [SCREEN, "New Terminal Output:\nroot@sandbox:/app# NAME=done\nroot@sandbox:/app#", "Reply with OK."]
+    save_model(folder / "untrained", [*seen, text, STUDENT, EXPERT] * 2, 0)
+    rows = [chat(first, before, second, text) for first in seen for second in seen for before in (STUDENT, text)]
+    for row in rows:
+        row["messages"][1]["mask_input_ids"] = row["messages"][1]["content"] != text
+    data = write_jsonl(folder / "rows.jsonl", rows)
+    run(model=folder / "untrained", data=data, output_dir=folder, lr=1e-2, max_steps=40, micro_batch_size=16)
+    return folder / "model"
+
+
+@pytest.fixture(scope="module")
+def student(tmp_path_factory):
+    return parrot(tmp_path_factory.mktemp("student"), STUDENT)
+
+
+@pytest.fixture
+def base(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setattr(expert, "FIRST_WAIT", 0.01)
+    (tmp_path / "prompt.txt").write_text("{instruction}\n{terminal_state}")
+    settings = {"data": write_task(tmp_path / "task"), "prompt_template": tmp_path / "prompt.txt", "max_turns": 4}
+    return settings | {"output": tmp_path / "my data.jsonl", "engine": "transformers", "student_temperature": 0}
+
+
+def words(turns=(0, 0), **settings):
+    return [*flags(**settings), "--student-turns", *map(str, turns)]
+
+
+def collect(**settings):
+    corrections.main(parse_args(corrections.Args, words(**settings)))
+    return read_jsonl(settings["output"])
+
+
+def episodes(settings):
+    return read_jsonl(settings["output"].with_suffix(".jsonl.log"))[1:]
+
+
+def completion(text, ending="stop", **more):
+    return 200, {"choices": [{"message": {"role": "assistant", "content": text} | more, "finish_reason": ending}]}
+
+
+@contextlib.contextmanager
+def scripted(*answers, then=None):
+    """After the first check, it gives `answers` in order: (status, body, any headers), or None to hang up."""
+    script, requests = itertools.chain([completion("OK"), *answers], itertools.repeat(then or completion(SOLVE))), []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            requests.append({"path": self.path, "key": self.headers["Authorization"], "at": time.monotonic()} | body)
+            if (answer := next(script)) is not None:
+                self.send_response(answer[0])
+                for header in answer[2:]:
+                    self.send_header(*header)
+                self.end_headers()
+                self.wfile.write(json.dumps(answer[1]).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield {"expert_url": f"http://127.0.0.1:{server.server_port}/v1/", "expert_model": "wise"}, requests
+        finally:
+            server.shutdown()
+
+
+def test_a_served_expert_finishes_what_the_student_began_and_sft_trains_only_on_it(base, student, tmp_path):
+    with served(model := parrot(tmp_path, EXPERT), tmp_path / "server.log") as url:
+        own = {"model": student, "expert_url": url, "expert_model": model, "episodes_per_task": 12}
+        rows = collect(**base | own | {"max_turns": 5, "max_new_tokens": 32}, turns=(0, 3))
+    outcomes = {(episode["model_switch_idx"], episode["verdict"]) for episode in episodes(base)}
+    assert outcomes == {(0, "unsolved"), (1, "kept"), (2, "kept"), (3, "loop")}
+    assert rows == [episode for episode in episodes(base) if episode["verdict"] == "kept"]
+
+    encoder = sft.Encoder(AutoTokenizer.from_pretrained(student), arguments(model=student, data=base["output"]))
+    for row in rows:
+        turns = [(message["content"], message["mask_input_ids"]) for message in row["messages"][1::2]]
+        assert turns == [(STUDENT, True)] * row["model_switch_idx"] + [(EXPERT, False)] * 2
+        assert trained_text(encoder(row, Counter()), encoder.tokenizer) == f"{EXPERT}<|im_end|>" * 2
+    assert run(model=student, data=base["output"], output_dir=tmp_path / "sft", max_steps=1)[0]["train/loss"] > 0
+
+
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+def test_without_an_expert_it_is_rejection_sampling(engine, base, student, tmp_path):
+    if engine == "vllm":
+        pytest.importorskip("vllm")
+    write_task(tmp_path / "tasks/hard")
+    write_task(tmp_path / "tasks/easy", {"tests/test.sh": "echo 1 > /logs/verifier/reward.txt"})
+    base |= {"model": student, "data": tmp_path / "tasks", "max_turns": 2, "engine": engine, "max_new_tokens": 32}
+    code, output = finish([sys.executable, ROOT / "tools/corrections.py", *flags(**base, lr=0.5)])
+    assert code == 0, output
+    assert "not used here, since nothing is trained: lr\n" in output
+    assert {episode["task"]: episode["verdict"] for episode in episodes(base)} == {"easy": "kept", "hard": "unsolved"}
+    ((*_, first, _, second),) = (row["messages"] for row in read_jsonl(base["output"]))
+    assert first == second == {"role": "assistant", "content": STUDENT, "mask_input_ids": False}
+
+
+def test_rate_limits_and_outages_are_waited_out_off_the_agent_s_clock(base):
+    faults = [(429, {}, ("Retry-After", "4")), (503, {"error": f"no {KEY}"}), None, (200, {"error": "overloaded"})]
+    with scripted(*faults) as (own, requests):
+        (row,) = collect(**base | own, agent_timeout=3, expert_options='{"temperature": 0, "max_tokens": null}')
+    assert [message["mask_input_ids"] for message in row["messages"]] == [True, False, True, False]
+    assert len(requests) == 1 + len(faults) + 2
+    assert requests[2]["at"] - requests[1]["at"] >= 4
+    sent = {"path": "/v1/chat/completions", "key": f"Bearer {KEY}", "model": "wise", "temperature": 0}
+    history = [{"role": message["role"], "content": message["content"]} for message in row["messages"][:-1]]
+    assert requests[-1] == sent | {"messages": history, "at": requests[-1]["at"]}
+
+
+def test_replies_that_typed_nothing_are_not_trained_and_reasoning_is_kept(base):
+    answers = completion("prose \ud83d"), completion(EXPERT, "length"), completion(f"<think>Hm</think>\n{SOLVE}")
+    with scripted(*answers, then=completion(SOLVE, reasoning="Sure")) as (own, _):
+        (row,) = collect(**base | own)
+    turns = [(m["content"], m.get("reasoning_content"), m["mask_input_ids"]) for m in row["messages"][1::2]]
+    assert turns == [("prose ?", None, True), (EXPERT, None, True), (SOLVE, "Hm", False), (SOLVE, "Sure", False)]
+
+
+@pytest.mark.parametrize(
+    ("answer", "error"),
+    [
+        ((400, {"error": {"code": "context_length_exceeded"}}), "ExpertContextError"),
+        ((400, {"error": "flagged"}), "ExpertRefusedError"),
+        (completion(None, "content_filter"), "ExpertRefusedError"),
+    ],
+)
+def test_an_error_of_one_episode_is_named_and_not_retried(answer, error, base):
+    with scripted(answer) as (own, requests):
+        assert len(collect(**base | own, episodes_per_task=2, max_episodes=1)) == 1
+    assert [(episode["verdict"], episode["error"]) for episode in episodes(base)] == [("failed", error), ("kept", None)]
+    assert len(requests) == 4
+
+
+@pytest.mark.parametrize("answer", [(401, {"error": f"bad key {KEY}"}), (429, {"code": "insufficient_quota"})])
+def test_an_error_that_would_end_every_episode_ends_the_run(answer, base):
+    with scripted(answer) as (own, requests), pytest.raises(UserError, match=f"answered {answer[0]}") as raised:
+        collect(**base | own)
+    assert len(requests) == 2
+    assert KEY not in str(raised.value)
+
+
+def test_a_wrong_address_is_found_before_anything_is_written(base):
+    with pytest.raises(UserError, match=r"the expert does not answer: .*ConnectError.* 4 tries"):
+        collect(**base, expert_url=f"http://127.0.0.1:{free_ports(1)[0]}/v1", expert_model="wise")
+    assert not list(base["output"].parent.glob("my data*"))
+
+
+def test_a_resume_plays_only_what_was_lost_and_no_secret_is_stored(base, capsys):
+    base |= {"episodes_per_task": 3, "max_episodes": 1, "expert_retries": 1}
+    answers = completion(SOLVE, reasoning=KEY), completion(SOLVE), (500, {}), (500, {})
+    with scripted(*answers) as (own, _), pytest.raises(UserError, match="lost to outages"):
+        collect(**base | own)
+    assert [episode["verdict"] for episode in episodes(base)] == ["kept", "lost", "kept"]
+    with pytest.raises(UserError, match=r"is taken: .* or pass --resume"):
+        collect(**base | own)
+    for path in base["output"].parent.glob("my data*"):  # As a kill leaves them.
+        assert KEY not in path.read_text()
+        path.write_text(path.read_text() + '{"task": "ta')
+    with scripted() as (own, requests):
+        assert [row["episode"] for row in collect(**base | own, resume=True)] == [0, 2, 1]
+    assert (len(requests), len(episodes(base))) == (3, 4)
+    assert "was begun: expert_url\n" in capsys.readouterr().out
+
+
+def test_a_long_outage_stops_the_run(base):
+    with scripted(then=(502, {})) as (own, _), pytest.raises(UserError, match="16 episodes in a row were lost"):
+        collect(**base | own, episodes_per_task=40, max_episodes=8, expert_retries=0)
+    assert len(episodes(base)) == 16
+
+
+def test_a_signal_stops_it_and_its_sandboxes_and_a_second_job_is_refused(base):
+    marker = uuid.uuid4().hex
+    with scripted(completion(reply(f"touch {marker}")), then=(429, {}, ("Retry-After", "100"))) as (own, _):
+        command = [sys.executable, ROOT / "tools/corrections.py", *words(**base | own)]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+            try:
+                wait_until(lambda: sandbox_processes(marker))
+                with scripted() as (other, _), pytest.raises(UserError, match="another job is writing"):
+                    collect(**base | other, resume=True)
+            finally:
+                process.terminate()
+            assert process.wait(20) == 128 + signal.SIGTERM
+    assert not sandbox_processes(marker)
+
+
+def test_an_episode_in_which_the_terminal_spells_a_control_token_is_not_kept(base, student):
+    with (
+        scripted(completion(reply("printf '<|im_%s|>' end"))) as (own, _),
+        pytest.raises(UserError, match="no episode"),
+    ):
+        collect(**base | own, model=student, turns=(1, 1))
+    assert [(episode["reward"], episode["verdict"]) for episode in episodes(base)] == [(1, "control token")]
+
+
+@given(st.lists(st.sampled_from(["make\n", "ls\n", ""]), max_size=9))
+def test_one_action_three_times_running_is_a_loop(actions):
+    repeats = any(a and a == b == c for a, b, c in zip(actions, actions[1:], actions[2:], strict=False))
+    assert corrections.is_loop(actions) == repeats
+
+
+def test_twenty_reads_running_are_a_loop():
+    reads = [f"cat file{index}\nsed -n 1,9p other\n" for index in range(19)]
+    assert corrections.is_loop([*reads, "head -3 file\n"])
+    assert not any(corrections.is_loop([*reads, last, *reads]) for last in ("cat a > b\n", "make\n", "cat a\nmake\n"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"turns": (3, 1)}, "--student-turns must be"),
+        ({"turns": (4, 9), "model": "m"}, "leaves the expert none of the 4"),
+        ({"turns": (0, 1)}, "it needs --data, and --model"),
+        ({"expert_model": None}, "go together"),
+        ({"top_p": 2}, "--top-p must be"),
+        ({"output": "out.json"}, "--output must be"),
+    ],
+)
+def test_bad_settings(settings, message, base):
+    with pytest.raises(UserError, match=message):
+        collect(**base | {"expert_url": "http://127.0.0.1/v1", "expert_model": "wise", "dry_run": True} | settings)

@@ -1,0 +1,1 @@
+"""Small programs around the scripts."""
