@@ -52,6 +52,13 @@ demo-pipeline: setup
 	rm -rf runs/demo-pipeline
 	$(BIN)/python -m configs.demo.pipeline runs/demo-pipeline $(SEED)
 
+# From the four demos' runs. For a band, keep each seed's: make demo-trace-rl SEED=1 && mv runs/demo-trace-rl runs/demo-trace-rl-1
+figures: setup
+	$(BIN)/python tools/plot.py sft.py=runs/demo-sft rloo_ebm.py=runs/demo-rloo-ebm/ebft \
+		$(addprefix trace_rl.py=,$(wildcard runs/demo-trace-rl*/trace)) agent_rl.py=runs/demo-agent-rl/rl \
+		$(foreach run,$(wildcard runs/demo-*/shuffled),'shuffled rewards=$(run)') \
+		--metrics eval/loss eval/feature_loss train/accuracy train/success --smooth 5 --columns 2 --output docs/curves.png
+
 bench: setup
 	$(BIN)/python benchmarks/bench.py $(PARTS)
 

@@ -97,7 +97,7 @@ class Args(agent_rl.Args):
 
     def of_agent(self) -> agent_rl.Args:
         """The student plays as in an evaluation, where the temperature may be 0 and no log-prob is needed."""
-        values = {name: getattr(self, name) for name in USED.split()} | {"model": self.model or ""}
+        values: dict[str, Any] = {name: getattr(self, name) for name in USED.split()} | {"model": self.model or ""}
         return agent_rl.Args(**values, eval_only=True, eval_data=self.data, eval_temperature=self.student_temperature)
 
 
