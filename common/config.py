@@ -157,6 +157,12 @@ def read_yaml(path: Path) -> yaml.Node | None:
             if len(content := file.read(MOST_BYTES + 1)) > MOST_BYTES:
                 raise UserError(f"{path}: a config may have at most {MOST_BYTES:,} bytes")
         root = yaml.compose(content, Loader)
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a secret.
+        marks = {mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark}
+        cause = (
+            f"line {' to '.join(map(str, sorted(marks)))}: {', '.join(filter(None, (error.context, error.problem)))}"
+        )
+        raise UserError(f"cannot read the config {path}, {cause}") from None
     except (OSError, yaml.YAMLError) as error:
         cause = str(error).replace('"<byte string>"', "the file")
         raise UserError(f"cannot read the config {path}: {cause}") from error

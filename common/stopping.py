@@ -6,6 +6,7 @@ both kinds of news through torchrun's store.
 
 import atexit
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -34,10 +35,11 @@ class Stopped(UserError):
         self.number = number
 
 
-def defer() -> None:
+def defer(consequence: str = "the run will stop at the end of this step") -> None:
     """Until `restore`, SIGTERM and Ctrl-C are only noted. A second Ctrl-C still interrupts."""
     if not _replaced_handlers and threading.current_thread() is threading.main_thread():
-        _replaced_handlers.update({number: signal.signal(number, _note) for number in (signal.SIGTERM, signal.SIGINT)})
+        note = functools.partial(_note, consequence)
+        _replaced_handlers.update({number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)})
 
 
 def restore() -> None:
@@ -60,7 +62,7 @@ def agreed() -> int:
     return int(number)
 
 
-def _note(number: int, frame: Any) -> None:
+def _note(consequence: str, number: int, frame: Any) -> None:
     global _signal
     if _failure:  # There will be no end of the step.
         sys.exit(1)
@@ -68,7 +70,7 @@ def _note(number: int, frame: Any) -> None:
         raise KeyboardInterrupt
     if not _signal and os.environ.get("LOCAL_RANK", "0") == "0":
         with contextlib.suppress(OSError):  # Ctrl-C may have ended the reader of a pipe.
-            os.write(2, f"{signal.Signals(number).name}: the run will stop at the end of this step\n".encode())
+            os.write(2, f"{signal.Signals(number).name}: {consequence}\n".encode())
     _signal = number
 
 

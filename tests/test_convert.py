@@ -139,9 +139,15 @@ def test_no_secret_and_no_place_to_upload_to_is_printed(name, tmp_path, monkeypa
         (EBM, {"stride": 4, "context_max_len": 3}, "not a multiple of --stride"),
         (DLLM, {"model.model_base": "llada"}, "block-diffusion models only"),
         (DLLM, {"evaluation.top_k": [0, 1, 2]}, "one count per strategy"),
-        (DLLM, {"training.seed": "${oc.env:SEED}"}, "training.seed refers to something that is not in the file"),
+        (DLLM, {"training.seed": "${oc.env:SEED}"}, "training.seed holds a .* that is not followed"),
         (SKYRL, {"trainer.policy.model.lora.rank": 8}, "no LoRA"),
         (SKYRL, {"trainer.policy_mini_batch_size": 64}, "differ, and are one setting here"),
+        (SKYRL, {"trainer.run_name": "${pinggy_token}", "pinggy_token": "x"}, "run_name holds a .* not followed"),
+        (SKYRL, {"generator.sampling_params.temperature": 0.7}, "only at temperature 1"),
+        (SFT, {"dataset": "s3://key:secret@bucket/data"}, "dataset holds credentials"),
+        (DLLM, {"model.pretrained_model": "/m/${experiment.project}"}, "write its value out"),
+        (DLLM, {"lr_scheduler.params.min_lr_scale": 0}, "only a constant rate"),
+        (EBM, {"prompt_data": "a/b,c/d"}, "one data set"),
         (SKYRL, {"tensor_parallel_size": 2}, "an engine has one GPU"),
     ],
 )
@@ -163,6 +169,10 @@ def test_what_we_cannot_honour_is_an_error_even_with_skip_unknown(name, changes,
             {"training.post_num": None, "training.block_size": 8},
             {"scored_end_tokens": None, "train_block_size": 8},
         ),
+        (SFT, {"hyperparams.num_train_epochs": 2.0, "wandb": None}, {"epochs": 2}),
+        (SFT, {"hyperparams.num_train_epochs": -1, "hyperparams.num_train_steps": 9}, {"max_steps": 9}),
+        (DLLM, {"evaluation": None}, {"eval_data": None}),
+        (SKYRL, {"trainer.run_name": "010", "trainer.algorithm.kl_loss_coef": 0.1}, {"wandb_name": "010"}),
         (SKYRL, {"generator.enable_prefix_caching": False}, {"vllm_options": {"enable_prefix_caching": False}}),
         (
             SKYRL,
@@ -182,6 +192,28 @@ def test_what_we_cannot_honour_is_an_error_even_with_skip_unknown(name, changes,
 def test_other_values(name, changes, expected, tmp_path):
     settings = convert.convert(changed(name, changes, tmp_path)).settings
     assert {key: settings[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "settings"),
+    [
+        (SFT, "max_grad_norm|warmup_ratio", "max_grad_norm warmup_ratio"),
+        (DLLM, "post_num|max_grad_norm|use_kl_estimator_k3", "scored_end_tokens max_grad_norm kl_estimator"),
+        (SKYRL, "mask_exceptions|exclude_exceptions", "error_treatments final_errors"),
+    ],
+)
+def test_an_absent_key_leaves_our_default(name, keys, settings, tmp_path):
+    (tmp_path / name).write_text(re.sub(f"(?m)^.*({keys}).*\n", "", (DATA / "source-configs" / name).read_text()))
+    (tmp_path / "ours.yaml").write_text(config.dump(convert.convert(tmp_path / name).settings))
+    ours, usual = parsed(name, "--config", tmp_path / "ours.yaml"), parsed(name, "--model", "m", "--data", "d")
+    assert all(ours[setting] == usual[setting] for setting in settings.split())
+
+
+def test_a_syntax_error_does_not_quote_its_line(tmp_path):
+    (tmp_path / SFT).write_text('task: sft\nwandb_key_name: "PRIVATE')
+    with pytest.raises(UserError, match="line 2: while scanning a quoted") as raised:
+        convert.convert(tmp_path / SFT)
+    assert "PRIVATE" not in str(raised.value)
 
 
 @pytest.mark.parametrize("key", ["debug", "dataset"])

@@ -168,25 +168,40 @@ def test_rate_limits_and_outages_are_waited_out_off_the_agent_s_clock(base):
 
 
 def test_replies_that_typed_nothing_are_not_trained_and_reasoning_is_kept(base):
-    answers = completion("prose \ud83d"), completion(EXPERT, "length"), completion(f"<think>Hm</think>\n{SOLVE}")
+    answers = completion("prose \ud83d"), completion(EXPERT, "length"), completion(f"{STUDENT}?</think>\n{SOLVE}")
     with scripted(*answers, then=completion(SOLVE, reasoning="Sure")) as (own, _):
         (row,) = collect(**base | own)
     turns = [(m["content"], m.get("reasoning_content"), m["mask_input_ids"]) for m in row["messages"][1::2]]
-    assert turns == [("prose ?", None, True), (EXPERT, None, True), (SOLVE, "Hm", False), (SOLVE, "Sure", False)]
+    assert turns[:2] == [("prose ?", None, True), (EXPERT, None, True)]
+    assert turns[2:] == [(SOLVE, f"{STUDENT}?", False), (SOLVE, "Sure", False)]
+
+
+def test_a_student_that_does_not_think_is_given_no_reasoning(base):
+    with scripted(then=completion(f"<think>Hm</think>{SOLVE}")) as (own, _):
+        (row,) = collect(**base | own, chat_template_kwargs='{"enable_thinking": false}')
+    assert row["messages"][1] == {"role": "assistant", "content": SOLVE, "mask_input_ids": False}
+
+
+def test_a_broken_task_is_no_outage(base, tmp_path):
+    write_task(tmp_path / "tasks/broken", {"tests/test.sh": "exit 1"})
+    write_task(tmp_path / "tasks/sound")
+    with scripted() as (own, _):
+        collect(**base | own | {"data": tmp_path / "tasks"})
+    assert {episode["task"]: episode["verdict"] for episode in episodes(base)} == {"broken": "failed", "sound": "kept"}
 
 
 @pytest.mark.parametrize(
-    ("answer", "error"),
+    ("answer", "outcome"),
     [
-        ((400, {"error": {"code": "context_length_exceeded"}}), "ExpertContextError"),
-        ((400, {"error": "flagged"}), "ExpertRefusedError"),
-        (completion(None, "content_filter"), "ExpertRefusedError"),
+        ((400, {"error": {"code": "context_length_exceeded"}}), ("failed", "ExpertContextError")),
+        ((400, {"error": "flagged"}), ("refused", "ExpertRefusedError")),
+        (completion(None, "content_filter"), ("refused", "ExpertRefusedError")),
     ],
 )
-def test_an_error_of_one_episode_is_named_and_not_retried(answer, error, base):
+def test_an_error_of_one_episode_is_named_and_not_retried(answer, outcome, base):
     with scripted(answer) as (own, requests):
         assert len(collect(**base | own, episodes_per_task=2, max_episodes=1)) == 1
-    assert [(episode["verdict"], episode["error"]) for episode in episodes(base)] == [("failed", error), ("kept", None)]
+    assert [(episode["verdict"], episode["error"]) for episode in episodes(base)] == [outcome, ("kept", None)]
     assert len(requests) == 4
 
 
@@ -209,20 +224,21 @@ def test_a_resume_plays_only_what_was_lost_and_no_secret_is_stored(base, capsys)
     answers = completion(SOLVE, reasoning=KEY), completion(SOLVE), (500, {}), (500, {})
     with scripted(*answers) as (own, _), pytest.raises(UserError, match="lost to outages"):
         collect(**base | own)
-    assert [episode["verdict"] for episode in episodes(base)] == ["kept", "lost", "kept"]
+    assert [episode["verdict"] for episode in episodes(base)] == ["secret", "lost", "kept"]
     with pytest.raises(UserError, match=r"is taken: .* or pass --resume"):
         collect(**base | own)
     for path in base["output"].parent.glob("my data*"):  # As a kill leaves them.
         assert KEY not in path.read_text()
         path.write_text(path.read_text() + '{"task": "ta')
     with scripted() as (own, requests):
-        assert [row["episode"] for row in collect(**base | own, resume=True)] == [0, 2, 1]
-    assert (len(requests), len(episodes(base))) == (3, 4)
-    assert "was begun: expert_url\n" in capsys.readouterr().out
+        assert [row["episode"] for row in collect(**base | own | {"episodes_per_task": 4}, resume=True)] == [2, 3, 1]
+    assert (len(requests), len(episodes(base))) == (5, 5)
+    assert "was begun: episodes_per_task, expert_url\n" in capsys.readouterr().out
 
 
-def test_a_long_outage_stops_the_run(base):
-    with scripted(then=(502, {})) as (own, _), pytest.raises(UserError, match="16 episodes in a row were lost"):
+@pytest.mark.parametrize("status", [502, 400])
+def test_a_long_outage_or_an_empty_account_stops_the_run(status, base):
+    with scripted(then=(status, {})) as (own, _), pytest.raises(UserError, match="16 episodes in a row were lost"):
         collect(**base | own, episodes_per_task=40, max_episodes=8, expert_retries=0)
     assert len(episodes(base)) == 16
 
@@ -247,7 +263,7 @@ def test_an_episode_in_which_the_terminal_spells_a_control_token_is_not_kept(bas
         scripted(completion(reply("printf '<|im_%s|>' end"))) as (own, _),
         pytest.raises(UserError, match="no episode"),
     ):
-        collect(**base | own, model=student, turns=(1, 1))
+        collect(**base | own, model=student)
     assert [(episode["reward"], episode["verdict"]) for episode in episodes(base)] == [(1, "control token")]
 
 
@@ -270,6 +286,8 @@ def test_twenty_reads_running_are_a_loop():
         ({"turns": (4, 9), "model": "m"}, "leaves the expert none of the 4"),
         ({"turns": (0, 1)}, "it needs --data, and --model"),
         ({"expert_model": None}, "go together"),
+        ({"expert_url": None, "expert_model": None}, "need an --expert-url"),
+        ({"expert_url": "http://127.0.0.1:PORT/v1", "dry_run": False}, "is not an address"),
         ({"top_p": 2}, "--top-p must be"),
         ({"output": "out.json"}, "--output must be"),
     ],

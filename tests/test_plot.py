@@ -31,6 +31,20 @@ def test_seeds_share_a_band_and_other_settings_do_not(tmp_path):
     assert list(plot.experiments([plot.read_run(f"all={run}") for run in runs])) == ["all"]
 
 
+def test_an_edited_script_is_another_experiment_and_a_killed_run_is_drawn(tmp_path, capsys):
+    for name, text in {"a": "x = 1", "b": "x = 1", "mine": "x = 2"}.items():
+        write_run(tmp_path / name, {1: 4}, "lr: 1")
+        (tmp_path / name / "source").mkdir()
+        (tmp_path / name / "source/script.py").write_text(text)
+    (tmp_path / "b/metrics.jsonl").write_text('{"step": 1, "train/loss": 3}\r\n\r\n{"step": 2, "tr')
+    groups = plot.experiments([plot.read_run(str(folder)) for folder in sorted(tmp_path.iterdir())])
+    assert {name: [run.curves["train/loss"] for run in runs] for name, runs in groups.items()} == {
+        "a": [{1: 4}, {1: 3}],
+        "mine": [{1: 4}],
+    }
+    assert "line 3 is unfinished" in capsys.readouterr().err
+
+
 def test_smoothing_is_a_trailing_mean():
     assert plot.band([{1: 3, 2: 5, 4: 10, 9: 0}], smooth=3)[1].tolist() == [3, 4, 6, 5]
 

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from common import UserError, config
-from tools.source_keys import FORMATS, UNREAD, Format, Keys
+from tools.source_keys import ABSENT, FORMATS, SECRET, UNREAD, UPLOAD, Format, Keys
 
 MOST_BYTES = 2**24  # Of a JSON file. OpenRLHF's also holds the state of its data loader.
 
@@ -57,7 +57,7 @@ def read(path: Path) -> dict[str, Any]:
             raise ValueError(f"it has more than {MOST_BYTES:,} bytes")
         else:
             tree = json.loads(path.read_bytes(), object_pairs_hook=unrepeated)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+    except (OSError, ValueError, KeyError, RecursionError, yaml.YAMLError) as error:
         raise UserError(f"cannot read {path}: {error}") from error
     return tree if isinstance(tree, dict) else {}
 
@@ -70,8 +70,8 @@ def flattened(tree: dict[Any, Any], table: Format, prefix: str = "") -> Iterator
             yield from flattened(dict(map(hydra_argument, value)), table)
         elif isinstance(value, dict) and value and key not in table.listed():
             yield from flattened(value, table, "" if key == "args" else f"{key}.")
-        else:
-            yield key, value
+        elif value or not any(known.startswith(f"{key}.") for known in table.listed() if key not in table.listed()):
+            yield key, value  # But not an empty section.
 
 
 def hydra_argument(argument: Any) -> tuple[str, Any]:
@@ -80,7 +80,7 @@ def hydra_argument(argument: Any) -> tuple[str, Any]:
     key, text = match.groups()
     if quoted := re.fullmatch(r"(['\"])(.*)\1", text, re.DOTALL):
         return key, quoted[2].replace(f"\\{quoted[1]}", quoted[1])
-    if not re.match(r"[\[{]|(true|false|null|[-+.\de]+)$", text, re.IGNORECASE):
+    if not re.match(r"[\[{]|(true|false|null|(?!0\d)[-+.\de]+)$", text, re.IGNORECASE):
         return key, text
     try:  # The rest of Hydra's values are YAML, except that a colon needs no space after it.
         node = yaml.compose(re.sub(r"([{,]\s*\w+):(?=[^\s/])", r"\1: ", text), config.Loader)
@@ -94,11 +94,12 @@ def convert(path: Path, skip_unknown: bool = False) -> Conversion:
     if (trainer := config.written_for(tree)) is None:
         raise UserError(f"{path} is not a config of any of these: {', '.join(FORMATS)}")
     table = FORMATS[trainer]
+    private = f"{table.omitted.get(SECRET, '')} {table.omitted[UPLOAD]}".split()
     try:
-        keys = Keys(unrepeated(list(flattened(tree, table))))
-        settings = {ours: keys.get(key) for key, ours in table.copied.items() if keys.get(key) is not None}
+        keys = Keys(unrepeated(list(flattened(tree, table))), private)
+        settings = {ours: keys.get(key, default=ABSENT) for key, ours in table.copied.items()}
         faults = [
-            f"{key} must be {' or '.join(map(json.dumps, rule.allowed))}: {rule.reason}"
+            f"{key} must be {rule.expected()}: {rule.reason}"
             for rule in table.fixed
             for key in rule.keys.split()
             if key in keys.values and keys.get(key) not in rule.allowed
@@ -116,8 +117,9 @@ def convert(path: Path, skip_unknown: bool = False) -> Conversion:
     if faults:
         raise UserError("\n  ".join([f"{path} cannot be converted:", *faults]))
     reasons |= dict.fromkeys(unknown, "unknown, and skipped on request")
-    if absent := [ours for ours in table.copied.values() if ours not in settings]:
-        keys.notes.append(f"not set in the file, so at our defaults: {', '.join(dict.fromkeys(absent))}")
+    if absent := [name for name, value in settings.items() if value is ABSENT]:
+        keys.notes.append(f"not set in the file, so at our defaults: {', '.join(absent)}")
+    settings = {name: value for name, value in settings.items() if name not in absent}
     left_out = {key: reasons[key] for key in keys.values if key in reasons}
     return Conversion(table.script, checked(settings, table.script, path), left_out, keys.notes)
 

@@ -29,7 +29,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -39,9 +39,9 @@ from common import UserError, config, sandbox, stopping, storage
 from common.config import JsonObject, launch, require
 from common.logging import say, warn
 from common.tasks import Task
-from tools.expert import Expert, ExpertError, ExpertUnavailableError, Stopwatch
+from tools.expert import Expert, ExpertError, ExpertRefusedError, ExpertUnavailableError, Stopwatch, split_reasoning
 
-MOST_LOST = 16  # Episodes in a row that may be lost to outages.
+UNDECIDED, MOST_UNDECIDED = ("lost", "refused"), 16  # A resume plays them again. So many in a row stop the run.
 # Of agent_rl.py's settings, those that shape an episode. The rest are for training.
 USED = """model config data data_split task_variables reward_key sandbox sandbox_cpus sandbox_memory_mb
     sandbox_storage_mb prompt_template chat_template chat_template_kwargs response_prefix strict_parser max_turns
@@ -52,14 +52,14 @@ USED = """model config data data_split task_variables reward_key sandbox sandbox
 
 @dataclass(frozen=True)
 class Args(agent_rl.Args):
-    """Make on-policy expert corrections for sft.py. It takes agent_rl.py's configs, and names what it does not use."""
+    """Make on-policy expert corrections for sft.py. It takes agent_rl.py's configs. Its own flags come last."""
 
     output: str = "corrections.jsonl"
     """The kept episodes. Every episode, with its verdict, goes to this name plus .log, which --resume reads."""
     episodes_per_task: int = 1
     """Each draws its own number of student turns."""
     student_turns: tuple[int, int] = (0, 30)
-    """The fewest and the most turns that the student plays before the expert takes over."""
+    """The fewest and the most turns that the student plays before the expert takes over, within --max-turns."""
     student_temperature: float | None = None
     """0 is greedy, as in the paper. Default: --temperature."""
     expert_url: str | None = None
@@ -85,6 +85,8 @@ class Args(agent_rl.Args):
         require(self, "output", lambda x: x.endswith(".jsonl") and "://" not in x, "a local .jsonl file")
         if (self.expert_url is None) != (self.expert_model is None):
             raise UserError("--expert-url and --expert-model go together")
+        if not self.expert_url and (self.expert_options or self.student_turns != Args.student_turns):
+            raise UserError("--student-turns and --expert-options need an --expert-url")
         if self.expert_url and self.student_turns[0] >= (self.max_turns or math.inf):
             raise UserError(f"--student-turns leaves the expert none of the {self.max_turns} of --max-turns")
         if self.data is None or (self.model is None and self.has_student):
@@ -109,7 +111,7 @@ READS = re.compile(r"\s*(cat|head|tail|less|more|nl|sed -n)\s[^>]*")
 
 def action(reply: str) -> str:
     """What a reply types; or the reply itself, if nothing can be read from it."""
-    parsed = agent_rl.parse_reply(reply.rpartition("</think>")[2], strict=False)
+    parsed = agent_rl.parse_reply(split_reasoning(reply)[1], strict=False)
     return reply if parsed.error else "".join(keys for keys, _ in parsed.commands)
 
 
@@ -123,63 +125,93 @@ def is_loop(actions: list[str]) -> bool:
     return longest_run(keys.strip() for keys in actions) >= 3 or longest_run(reads) >= 20
 
 
+class Shared(NamedTuple):
+    """What all episodes have in common."""
+
+    student: Worker | None
+    expert: Expert | None
+    template: str
+    chat: agent_rl.Chat | None  # The student's, even if it does not play.
+    secrets: dict[str, str]  # By the name of their variable.
+    args: Args
+
+
 class Attempt:
     """One episode of a task. The student has its first `switch` turns."""
 
-    def __init__(self, task: Task, number: int, student: Worker | None, expert: Expert | None, args: Args) -> None:
-        self.task, self.number, self.student, self.expert, self.args = task, number, student, expert, args
+    def __init__(self, task: Task, number: int, shared: Shared) -> None:
+        self.task, self.number, self.shared = task, number, shared
+        args, (fewest, most) = shared.args, shared.args.student_turns
         draw = random.Random(f"{args.seed} {task.path} {number}")  # The same after a resume, whatever else is played.
-        self.switch = draw.randint(*args.student_turns) if expert else sys.maxsize
+        most = min(most, args.max_turns - 1) if args.max_turns else most
+        self.switch = draw.randint(fewest, most) if shared.expert else sys.maxsize
         self.messages: list[Message] = []
         self.failure: ExpertError | None = None
 
-    async def take_turns(self, template: str, box: sandbox.Sandbox, episode: Episode) -> None:
+    async def take_turns(self, box: sandbox.Sandbox, episode: Episode) -> None:
         self.messages, self.failure = [], None  # After an outage of the sandbox, it is played again.
-        args, clock, student = self.args.of_agent(), Stopwatch(), self.student
+        student, expert, args, clock = self.shared.student, self.shared.expert, self.shared.args.of_agent(), Stopwatch()
         as_student = student and agent_rl.speaker(episode, student.chat, student.arrivals.put, args)
 
         async def speak(observation: str) -> str | None:
             history = [*self.messages, {"role": "user", "content": observation.strip(), "mask_input_ids": True}]
             is_expert = len(self.messages) // 2 >= self.switch
-            if self.expert and is_expert:
-                message, reply = await self.expert.answer(history, clock)
+            if expert and is_expert:
+                message, reply = await expert.answer(history, clock)
+                if args.chat_template_kwargs.get("enable_thinking") is False:  # The prompt leaves no room for it.
+                    message.pop("reasoning_content", None)
             elif as_student:
                 reply, message = await as_student(observation), dict(episode.messages[-1])
             # A reply that was cut off or rejected typed nothing, and is no example to follow.
             is_sound = reply is not None and not agent_rl.parse_reply(reply, args.strict_parser).error
-            is_trained = is_sound and (is_expert or self.expert is None)
+            is_trained = is_sound and (is_expert or expert is None)
             self.messages = [*history, message | {"mask_input_ids": not is_trained}]
             return reply
 
         try:
-            await agent_rl.act(speak, box, template, episode, args, clock)
+            await agent_rl.act(speak, box, self.shared.template, episode, args, clock)
         except ExpertError as error:  # Not for `play`, which would pay for the whole episode again.
             self.failure = error
 
     def verdict(self, episode: Episode) -> str:
-        if episode.reward is None or isinstance(self.failure, ExpertUnavailableError):
+        is_outage = episode.reward is None and episode.error not in self.shared.args.final_errors
+        if is_outage or isinstance(self.failure, ExpertUnavailableError):
             return "lost"
-        if self.failure or episode.reward < 1:
-            return "failed" if self.failure or episode.error else "unsolved"
+        if self.failure:
+            return "refused" if isinstance(self.failure, ExpertRefusedError) else "failed"
+        if (episode.reward or 0) < 1:
+            return "failed" if episode.error else "unsolved"
         if is_loop([action(message["content"]) for message in self.messages[1::2]]):
             return "loop"
         if all(message["mask_input_ids"] for message in self.messages):
             return "nothing to train"
-        controls = self.student.chat.controls.values() if self.student else []
-        if any(token in message["content"] for message in self.messages[::2] for token in controls):
-            return "control token"  # The terminal spelt one, and sft.py would take it for the real thing.
-        return "kept"
+        if self.spells_a_control_token():
+            return "control token"
+        return "kept" if self.redacted(self.messages) == self.messages else "secret"
 
-    async def play(self, template: str) -> dict[str, Any]:
-        async def player(box: sandbox.Sandbox, episode: Episode) -> None:
-            await self.take_turns(template, box, episode)
+    def spells_a_control_token(self) -> bool:
+        """sft.py would take it for the real thing. A reply may hold the unmarked ones, such as <think>."""
+        if (chat := self.shared.chat) is None:
+            return False
+        special = [token.content for token in chat.tokenizer.added_tokens_decoder.values() if token.special]
+        banned = {"user": list(chat.controls.values()), "assistant": special}
+        return any(token in message["content"] for message in self.messages for token in banned[message["role"]])
 
-        episode = await agent_rl.play(player, self.task, Episode(0, "eval"), self.args.of_agent())
+    def redacted(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [{name: self.redacted(part) for name, part in message.items()} for message in value]
+        for name, secret in self.shared.secrets.items() if isinstance(value, str) else ():
+            value = value.replace(secret, f"${{{name}}}")
+        return value
+
+    async def play(self) -> dict[str, Any]:
+        args = self.shared.args
+        episode = await agent_rl.play(self.take_turns, self.task, Episode(0, "eval"), args.of_agent())
         error, note = (type(self.failure).__name__, self.failure) if self.failure else (episode.error, episode.note)
         record = {"task": self.task.path, "episode": self.number, "verdict": self.verdict(episode)}
-        record |= {"reward": episode.reward, "error": error, "note": str(note)}
-        record |= {"model_switch_idx": min(self.switch, len(self.messages) // 2) if self.expert else 0}
-        return record | {"chat_template_kwargs": self.args.chat_template_kwargs, "messages": self.messages}
+        record |= {"reward": episode.reward, "error": error, "note": self.redacted(str(note))}
+        record |= {"model_switch_idx": min(self.switch, len(self.messages) // 2) if self.shared.expert else 0}
+        return record | {"chat_template_kwargs": args.chat_template_kwargs, "messages": self.redacted(self.messages)}
 
 
 # ---- The files ----
@@ -188,43 +220,49 @@ class Attempt:
 class Records:
     """The log holds a line of settings, then every episode. The output is its kept lines, so a kill loses neither."""
 
-    def __init__(self, log: IO[bytes], output: Path, settings: dict[str, Any], secrets: dict[str, str]) -> None:
-        self.log, self.output, self.secrets = log, output, secrets
+    def __init__(self, log: IO[bytes], output: Path, settings: dict[str, Any]) -> None:
+        self.log, self.output = log, output
         self.verdicts: dict[tuple[str, int], str] = {}  # By task and episode.
         try:
             fcntl.lockf(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(f"another job is writing to {output}") from None
-        end = log.seek(0)
         with (partial := output.with_name(f".{output.name}.partial")).open("wb") as kept:
-            for number, line in enumerate(itertools.takewhile(lambda line: line.endswith(b"\n"), log), 1):
-                try:
-                    record, end = json.loads(line), end + len(line)
-                    if number == 1 and (changed := [n for n, was in record.items() if settings.get(n, was) != was]):
-                        warn(f"changed since {output} was begun: {', '.join(changed)}")
-                    if number > 1:
-                        self.verdicts[record["task"], record["episode"]] = record["verdict"]
-                        kept.write(line if record["verdict"] == "kept" else b"")
-                except (ValueError, LookupError, TypeError, AttributeError) as error:
-                    raise UserError(f"{log.name}, line {number}: it is not a record of ours") from error
+            kept.writelines(self.replay(settings))
         partial.replace(output)
-        log.truncate(end)  # A kill may have left half a line.
-        if end == 0:
+        if log.seek(0, os.SEEK_END) == 0:
             self.append(log, settings)
 
+    def replay(self, settings: dict[str, Any]) -> Iterator[bytes]:
+        """Read the log's verdicts, and give its kept lines."""
+        end = self.log.seek(0)
+        for number, line in enumerate(itertools.takewhile(lambda line: line.endswith(b"\n"), self.log), 1):
+            try:
+                record, end = json.loads(line), end + len(line)
+                if number > 1:
+                    self.verdicts[record["task"], record["episode"]] = record["verdict"]
+                elif changed := [name for name, was in record.items() if settings.get(name, was) != was]:
+                    warn(f"changed since {self.output} was begun: {', '.join(changed)}")
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                raise UserError(f"{self.log.name}, line {number}: it is not a record of ours") from error
+            if record.get("verdict") == "kept":
+                yield line
+        self.log.truncate(end)  # A kill may have left half a line.
+
     def append(self, file: IO[bytes], record: dict[str, Any]) -> None:
-        line = json.dumps(record, ensure_ascii=False)
-        for name, secret in self.secrets.items():
-            line = line.replace(json.dumps(secret, ensure_ascii=False)[1:-1], f"${{{name}}}")
-        file.write(f"{line}\n".encode(errors="replace"))
+        file.write(f"{json.dumps(record, ensure_ascii=False)}\n".encode(errors="replace"))
         file.flush()
 
     def add(self, record: dict[str, Any]) -> None:
         self.verdicts[record["task"], record["episode"]] = record["verdict"]
-        self.append(self.log, record)
-        if record["verdict"] == "kept":
-            with self.output.open("ab") as file:
+        with storage.writing(self.output), self.output.open("ab") as kept:
+            for file in (self.log, kept) if record["verdict"] == "kept" else (self.log,):
                 self.append(file, record)
+
+    def left(self, tasks: list[Task], count: int) -> list[tuple[Task, int]]:
+        """The episodes to play. The undecided come last, since they may fail again and stop the run."""
+        jobs = [(task, n, self.verdicts.get((task.path, n))) for n in range(count) for task in tasks]
+        return [(task, n) for wanted in (None, *UNDECIDED) for task, n, verdict in jobs if verdict == wanted]
 
     def summary(self) -> str:
         return ", ".join(f"{count:,} {verdict}" for verdict, count in Counter(self.verdicts.values()).most_common())
@@ -242,28 +280,29 @@ def load_student(chat: agent_rl.Chat, args: agent_rl.Args) -> Worker:
     return student
 
 
-async def collect(waiting: deque[Attempt], records: Records, template: str, goes_on: Callable[[], bool]) -> None:
+async def collect(waiting: deque[Attempt], records: Records, goes_on: Callable[[], bool]) -> None:
     """Whatever still runs at the end is cancelled by asyncio.run, and stops its sandbox."""
-    running, lost, reported = set[asyncio.Task](), 0, time.monotonic()
+    running, undecided, reported = set[asyncio.Task](), 0, time.monotonic()
     while (waiting or running) and goes_on():
-        while waiting and len(running) < waiting[0].args.max_episodes:
-            running.add(asyncio.create_task(waiting.popleft().play(template)))
+        while waiting and len(running) < waiting[0].shared.args.max_episodes:
+            running.add(asyncio.create_task(waiting.popleft().play()))
         done, running = await asyncio.wait(running, timeout=0.2, return_when=asyncio.FIRST_COMPLETED)
         for finished in sorted(done, key=lambda task: task.exception() is not None):
             records.add(record := finished.result())
-            if (lost := lost + 1 if record["verdict"] == "lost" else 0) == MOST_LOST:
-                raise UserError(f"{lost} episodes in a row were lost, the last to {record['error']}: see the .log file")
+            if (undecided := undecided + 1 if record["verdict"] in UNDECIDED else 0) == MOST_UNDECIDED:
+                cause = f"{record['error']}: {record['note']!r}"
+                raise UserError(f"{undecided} episodes in a row were lost or refused, the last with {cause}")
         if done and time.monotonic() - reported > 30:
             say(f"{len(waiting) + len(running):,} episodes to go: {records.summary()}")
             reported = time.monotonic()
 
 
-def play_all(attempts: deque[Attempt], records: Records, template: str, student: Worker | None) -> None:
+def play_all(attempts: deque[Attempt], records: Records, student: Worker | None) -> None:
     """The student's engine has the main thread, and the episodes another."""
     is_over = threading.Event()
-    stopping.defer()
+    stopping.defer("the episodes under way are abandoned")
     with ThreadPoolExecutor(1) as thread:
-        episodes = thread.submit(asyncio.run, collect(attempts, records, template, lambda: not is_over.is_set()))
+        episodes = thread.submit(asyncio.run, collect(attempts, records, lambda: not is_over.is_set()))
         try:
             while not (episodes.done() or stopping.noted()):
                 student.step() if student else time.sleep(0.05)
@@ -288,35 +327,35 @@ def main(args: Args) -> None:
 
     tasks, template = agent_rl.load_tasks(args, held_out=False), agent_rl.read_prompt_template(args)
     sandbox.create(tasks[0], args.sandbox).check_host()
-    chat = agent_rl.Chat(storage.fetch_model(str(args.model), weights=False), args) if args.has_student else None
+    chat = agent_rl.Chat(storage.fetch_model(str(args.model), weights=False), args) if args.model else None
     say(f"{len(tasks) * args.episodes_per_task:,} episodes, " + ("with an expert" if args.expert_url else "no expert"))
     if args.dry_run:
         return
-    values = {name: os.environ.get(name, "").strip() for name in (*args.task_variables, args.expert_key_variable)}
-    expert = None
+    variables = *args.task_variables, *([args.expert_key_variable] if args.expert_url else [])
+    values, expert = {name: os.environ.get(name, "").strip() for name in variables}, None
     if args.expert_url:
         request = {"model": args.expert_model, "max_tokens": args.max_new_tokens} | args.expert_options
         key = values[args.expert_key_variable]
         expert = Expert(args.expert_url, key, request, args.expert_timeout, args.expert_retries)
         asyncio.run(expert.check())
+    secrets = {name: value for name, value in values.items() if len(value) >= 8}  # Not "1" or "none".
 
     with contextlib.ExitStack() as cleanup:
         with storage.writing(output):
             output.parent.mkdir(parents=True, exist_ok=True)
             settings = {name: value for name, value in settings.items() if name not in unused and name != "resume"}
             settings["the template"] = hashlib.sha256(template.encode()).hexdigest()[:16]
-            secrets = {name: value for name, value in values.items() if len(value) >= 8}  # Not "1" or "none".
-            records = Records(cleanup.enter_context(log.open("a+b")), output, settings, secrets)
-        jobs = itertools.product(range(args.episodes_per_task), tasks)
-        left = [(task, n) for n, task in jobs if records.verdicts.get((task.path, n), "lost") == "lost"]
+            records = Records(cleanup.enter_context(log.open("a+b")), output, settings)
+        left = records.left(tasks, args.episodes_per_task)
         # After a resume, the same seed would draw the same first tokens again.
         resumed = dataclasses.replace(args.of_agent(), seed=args.seed + len(records.verdicts))
-        student = load_student(chat, resumed) if chat and left else None
+        student = load_student(chat, resumed) if chat and args.has_student and left else None
         if student:
             cleanup.callback(student.engine.close)
             cleanup.callback(student.stop_episodes)
         cleanup.callback(stopping.restore)
-        play_all(deque(Attempt(*job, student, expert, args) for job in left), records, template, student)
+        shared = Shared(student, expert, template, chat, secrets, args)
+        play_all(deque(Attempt(*job, shared) for job in left), records, student)
 
     say(f"{output}: {records.summary()}" + (f". The expert's tokens: {dict(expert.usage)}" if expert else ""))
     if "lost" in records.verdicts.values():

@@ -25,6 +25,10 @@ class ExpertError(Exception):
 class ExpertUnavailableError(ExpertError):
     """A rate limit or an outage."""
 
+    def __init__(self, message: str, asked_wait: float = 0) -> None:
+        super().__init__(message)
+        self.asked_wait = asked_wait
+
 
 class ExpertContextError(ExpertError): ...
 
@@ -39,6 +43,14 @@ def classify(status: int, body: str) -> type[Exception]:
     if status == 413 or (status != 429 and re.search(r"context.(length|window|size)|prompt is too long", body, re.I)):
         return ExpertContextError
     return ExpertUnavailableError if status in (408, 409, 425, 429) or status >= 500 else ExpertRefusedError
+
+
+def split_reasoning(reply: str) -> tuple[str, str]:
+    """Any reasoning, and the rest. The opening tag may have been part of the prompt."""
+    reasoning, found, rest = reply.partition("</think>")
+    if not found or reply.lstrip().startswith("{"):
+        return "", reply
+    return reasoning.strip().removeprefix("<think>").strip(), rest.lstrip()
 
 
 class Stopwatch:
@@ -77,13 +89,12 @@ class Expert:
             try:
                 result = await self.ask([{"role": turn["role"], "content": turn["content"]} for turn in history])
             except ExpertUnavailableError as error:
-                cause, asked_wait = error.args
                 if tries == (self.retries if retries is None else retries):
-                    raise ExpertUnavailableError(f"{cause}, on each of {tries + 1} tries") from error
+                    raise ExpertUnavailableError(f"{error}, on each of {tries + 1} tries") from error
                 if tries == 0:
-                    warn(f"a request will be sent again: {cause}")
+                    warn(f"a request will be sent again: {error}")
                 wait = FIRST_WAIT * 2 ** min(tries, 20) * random.uniform(1, 1.5)  # Or all would come back at once.
-                await asyncio.sleep(max(min(wait, LONGEST_WAIT), min(asked_wait, 3600)))
+                await asyncio.sleep(max(min(wait, LONGEST_WAIT), min(error.asked_wait, 3600)))
             else:
                 break
         clock.lost, clock.stopped_at = clock.lost + began - clock.stopped_at, math.inf
@@ -94,15 +105,17 @@ class Expert:
         try:
             async with httpx.AsyncClient(timeout=None, verify=self.trust) as client, asyncio.timeout(self.timeout):
                 response = await client.post(self.url, json=self.request | {"messages": messages}, headers=headers)
+        except httpx.InvalidURL as error:
+            raise UserError(f"{self.url} is not an address: {error}") from error
         except (httpx.RequestError, TimeoutError) as error:
-            raise ExpertUnavailableError(f"{self.url}: {error!r}", 0) from error
+            raise ExpertUnavailableError(f"{self.url}: {error!r}") from error
         body = response.text.replace(self.key, "[the key]") if len(self.key) >= 8 else response.text
         cause, asked_wait = f"{self.url} answered {response.status_code}: {body[:300]!r}", 0.0
         if response.is_success:
             try:
                 return self.read(response.json())
             except (ValueError, LookupError, TypeError, AttributeError):  # Gateways report outages this way too.
-                raise ExpertUnavailableError(cause, 0) from None
+                raise ExpertUnavailableError(cause) from None
         if (kind := classify(response.status_code, body)) is not ExpertUnavailableError:
             raise kind(cause)
         with contextlib.suppress(ValueError):
@@ -115,9 +128,8 @@ class Expert:
         self.usage.update({name: int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")})
         if ending == "content_filter" or given.get("refusal"):
             raise ExpertRefusedError(f"it would not answer: {given.get('refusal') or ending!r:.300}")
-        text = (given.get("content") or "").encode(errors="replace").decode()  # JSON may hold half of a character.
-        reasoning = given.get("reasoning_content") or given.get("reasoning")
-        if inline := re.match(r"\s*<think>(.*?)</think>\s*", text, re.DOTALL):  # From a server that does not parse it.
-            reasoning, text = inline[1].strip(), text[inline.end() :]
+        content = (given.get("content") or "").encode(errors="replace").decode()  # JSON may hold half of a character.
+        inline, text = split_reasoning(content)
+        reasoning = given.get("reasoning_content") or given.get("reasoning") or inline
         message = {"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
         return message, None if ending == "length" else text

@@ -20,7 +20,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from common import UserError
-from common.data import read_rows
 
 # Settings in which the repeats of one experiment differ.
 INCIDENTAL = ("seed", "output_dir", "s3_output", "wandb_name", "resume")
@@ -48,7 +47,15 @@ def read_run(argument: str) -> Run:
     if not metrics.is_file():
         raise UserError(f"{path} is not a run's folder: it has no metrics.jsonl")
     curves: dict[str, Curve] = {}
-    for where, row in read_rows(str(metrics)):
+    for number, line in enumerate(metrics.read_bytes().splitlines(keepends=True), 1):
+        where = f"{metrics}, line {number}"
+        try:
+            row = json.loads(line) if line.strip() else {"step": 0}
+        except ValueError as error:
+            if line.endswith(b"\n"):
+                raise UserError(f"{where}: not valid JSON: {error}") from error
+            print(f"warning: {where} is unfinished, and is not drawn", file=sys.stderr)  # As after a kill.
+            break
         if not (isinstance(row, dict) and isinstance(step := row.pop("step", None), int)):
             raise UserError(f"{where}: it has no `step`")
         for name, value in row.items():
@@ -61,17 +68,18 @@ def read_run(argument: str) -> Run:
 
 
 def read_settings(path: Path) -> dict[str, Any] | None:
-    """What sets an experiment apart."""
+    """What sets an experiment apart: its settings, and the script as it ran."""
     if not path.exists():
         return None
     try:
-        return {name: value for name, value in yaml.safe_load(path.read_bytes()).items() if name not in INCIDENTAL}
+        settings = {name: value for name, value in yaml.safe_load(path.read_bytes()).items() if name not in INCIDENTAL}
     except (yaml.YAMLError, AttributeError) as error:
         raise UserError(f"{path} is not a run's settings: {error}") from error
+    return settings | {"source/": sorted(script.read_bytes() for script in path.parent.glob("source/*.py"))}
 
 
 def experiments(runs: list[Run]) -> dict[str, list[Run]]:
-    """Runs by their curve's name. Those without a label go together if their settings are the same."""
+    """Runs by their curve's name. Those without a label go together if their settings and script are the same."""
     root = Path(os.path.commonpath([run.folder.resolve().parent for run in runs]))
     groups: dict[str, list[Run]] = {}
     names: dict[str, str] = {}  # By settings.

@@ -4,6 +4,7 @@ A key is copied under our name, or fixed (only some of its values can be honoure
 by the format's `derive`, where several keys make one setting or a value must be translated.
 """
 
+import json
 import math
 import re
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import agent_rl
 from common import UserError
 
 UNREAD = object()  # Stands for whatever was under a Python tag.
+ABSENT = object()  # Stands for a setting that is left at our default, since the file lacks its key.
 NEVER = 999_999  # How SkyRL's configs switch a limit off.
 
 SECRET = "a secret, or where to find one: ours come from the environment"
@@ -26,7 +28,8 @@ SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "co
 class Keys:
     """A file's values by dotted key. It remembers which ones were asked for."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: dict[str, Any], private: list[str]) -> None:
+        self.private = private  # Keys whose values must not reach the result under another name.
         self.values, self.used, self.unused, self.notes = values, set[str](), dict[str, str](), list[str]()
 
     def get(self, *twins: str, default: Any = None) -> Any:
@@ -40,9 +43,13 @@ class Keys:
     def _value(self, key: str) -> Any:
         value = self.values[key]
         if isinstance(value, str) and (reference := re.fullmatch(r"\$\{([\w.]+)\}", value)):
-            value = self.values.get(reference[1], value)
-        if isinstance(value, str) and value.startswith("${"):
-            raise UserError(f"{key} refers to something that is not in the file")
+            value = value if reference[1] in self.private else self.values.get(reference[1], value)
+        if re.search(r"\$\{[\w.:]+\}", str(value)):
+            raise UserError(f"{key} holds a ${{...}} that is not followed here: write its value out")
+        if re.search(r"://[^/\s]*@", str(value)):
+            raise UserError(f"{key} holds credentials, which are never copied: ours come from the environment")
+        if isinstance(value, float) and value.is_integer():
+            return int(value)
         if holds_a_tag(value):
             raise UserError(f"{key} has a Python tag, which is never run")
         return value
@@ -55,8 +62,8 @@ class Keys:
     def number(self, *twins: str, default: float | None = None) -> Any:
         value = self.needed(*twins) if default is None else self.get(*twins, default=default)
         try:
-            return int(number) if (number := float(str(value))).is_integer() else number
-        except ValueError:
+            return int(number) if (number := float(str(value))) == int(number) else number
+        except (ValueError, OverflowError):
             raise UserError(f"{twins[0]} must be a number") from None
 
     def switch(self, *twins: str, default: bool = False) -> bool:
@@ -73,6 +80,13 @@ class Keys:
 
     def choice(self, key: str, options: dict[Any, Any]) -> Any:
         return translated(key, self.needed(key), options)
+
+    def if_given(self, key: str, setting: Any) -> Any:
+        return setting if key in self.values else ABSENT
+
+    def clip(self, key: str) -> Any:
+        """A gradient norm, where 0 and null mean none."""
+        return self.if_given(key, self.number(key, default=0) or math.inf)
 
     def omit(self, names: str, reason: str) -> None:
         self.unused |= dict.fromkeys(names.split(), reason)
@@ -97,7 +111,7 @@ def renamed(prefix: str, **ours: str) -> dict[str, str]:
     return {f"{prefix}.{key}": name for key, name in ours.items()}
 
 
-def schedule(keys: Keys, key: str, warmup_ratio: float) -> dict[str, Any]:
+def schedule(keys: Keys, key: str, warmup_ratio: Any) -> dict[str, Any]:
     """By Hugging Face's names, whose plain `constant` has no warm-up."""
     warmup_ratio = 0 if keys.get(key) == "constant" else warmup_ratio
     return {"lr_schedule": keys.choice(key, SCHEDULES), "warmup_ratio": warmup_ratio}
@@ -107,6 +121,9 @@ class Fixed(NamedTuple):
     keys: str
     allowed: tuple[Any, ...]
     reason: str
+
+    def expected(self) -> str:
+        return "off" if self.allowed == OFF else " or ".join(map(json.dumps, self.allowed))
 
 
 class Format(NamedTuple):
@@ -142,12 +159,17 @@ def derive_sft(keys: Keys) -> dict[str, Any]:
     steps, team = keys.number("hyperparams.num_train_steps", default=-1), keys.number(f"{STATE}.cp_size", default=1)
     if keys.switch("experimental.enable_context_parallel") != (team > 1):
         raise UserError(f"experimental.enable_context_parallel and {STATE}.cp_size disagree")
-    return schedule(keys, "hyperparams.lr_scheduler_type", keys.number("hyperparams.warmup_ratio", default=0)) | {
+    if steps > 0:
+        keys.omit("hyperparams.num_train_epochs", "hyperparams.num_train_steps takes its place")
+    if keys.switch("resume"):
+        keys.notes.append("resume continues our own checkpoints only: this run starts afresh from the model")
+    return schedule(keys, "hyperparams.lr_scheduler_type", keys.get("hyperparams.warmup_ratio", default=ABSENT)) | {
         "eval_data" if keys.switch("eval_mode") else "data": keys.needed("dataset"),
         "eval_only": keys.switch("eval_mode"),
         "batch_size": each * keys.number(f"{STATE}.dp_size"),
+        "epochs": ABSENT if steps > 0 else keys.get("hyperparams.num_train_epochs", default=ABSENT),
         "max_steps": steps if steps > 0 else None,
-        "max_grad_norm": keys.number("hyperparams.max_grad_norm", default=0) or math.inf,
+        "max_grad_norm": keys.clip("hyperparams.max_grad_norm"),
         "activation_checkpointing": either("activation_checkpointing"),
         "compile": either("torch_compile"),
         "context_parallel": team,
@@ -162,7 +184,7 @@ def derive_sft(keys: Keys) -> dict[str, Any]:
 SFT = Format(
     "sft",
     copied={"model_squad.lm.model_path": "model", "experimental.mask_input_ids_by_flag": "loss_flags"}
-    | renamed("hyperparams", learning_rate="lr", num_train_epochs="epochs", max_length="max_length")
+    | renamed("hyperparams", learning_rate="lr", max_length="max_length")
     | renamed("hyperparams", adam_beta1="adam_beta1", adam_beta2="adam_beta2", adam_epsilon="adam_epsilon")
     | renamed("hyperparams", weight_decay="weight_decay", constant_pack="packing")
     | renamed("hyperparams", per_device_micro_batch_size="micro_batch_size")
@@ -206,14 +228,19 @@ SFT = Format(
 
 def derive_rloo_ebm(keys: Keys) -> dict[str, Any]:
     samples, rows = keys.number("n_samples_per_prompt"), keys.number("max_samples", default=-1)
-    if samples < 2 or keys.number("train_batch_size") != keys.number("rollout_batch_size") * samples:
+    if samples < 2 or "," in str(keys.get("prompt_data")):
+        raise UserError(
+            "n_samples_per_prompt must be at least 2" if samples < 2 else "prompt_data must be one data set"
+        )
+    if keys.number("train_batch_size") != keys.number("rollout_batch_size") * samples:
         raise UserError("train_batch_size must be rollout_batch_size x n_samples_per_prompt: a batch makes one update")
     kl_weight, is_loss = keys.number("init_kl_coef", default=0), keys.switch("use_kl_loss")
     if kl_weight and not is_loss:
         raise UserError("init_kl_coef needs use_kl_loss: the KL is a loss here, never part of the reward")
-    keys.omit("" if kl_weight else "use_kl_loss", "idle while init_kl_coef is 0")
+    if not kl_weight:
+        keys.omit("use_kl_loss", "idle while init_kl_coef is 0")
     betas, features = keys.several("adam_betas", count=2), keys.number("rff_features", default=0)
-    warmup = keys.number("actor_lr_warmup_ratio", default=keys.number("lr_warmup_ratio"))
+    warmup = keys.get("actor_lr_warmup_ratio", default=keys.get("lr_warmup_ratio", default=ABSENT))
     settings = schedule(keys, "lr_scheduler", warmup) | {
         "data_split": None if (split := keys.get("prompt_split")) == "train" else split,
         "max_rows": rows if rows > 0 else None,
@@ -229,7 +256,7 @@ def derive_rloo_ebm(keys: Keys) -> dict[str, Any]:
         "critic_loss": "infonce" if keys.number("critic_infonce_loss_coef", default=0) else "logistic",
         "adam_beta1": betas[0],
         "adam_beta2": betas[1],
-        "max_grad_norm": keys.number("max_norm") or math.inf,
+        "max_grad_norm": keys.clip("max_norm"),
         "precision": "auto" if keys.switch("bf16") else "fp32",
         "save_every": max(0, keys.number("save_steps")),
     }
@@ -242,23 +269,29 @@ def rloo_ebm_evaluations(keys: Keys) -> dict[str, Any]:
     data, split, settings = keys.get("eval_dataset"), keys.get("eval_split"), dict[str, Any]()
     if (every := keys.number("eval_steps", default=-1)) > 0 and data:
         settings |= {"eval_data": data, "eval_split": split, "eval_every": every}
-        settings |= {"eval_rows": keys.number("eval_max_samples"), "eval_temperature": keys.get("eval_temperature")}
+        rows = keys.number("eval_max_samples")
+        settings |= {"eval_rows": rows if rows > 0 else 10**9, "eval_temperature": keys.get("eval_temperature")}
     else:
         keys.omit("eval_steps eval_max_samples eval_temperature", "that evaluation is switched off")
 
     theirs = "eval_down_max_samples eval_generate_max_len eval_n_samples_per_prompt_down eval_temperature_down"
-    if (every := keys.number("eval_down_steps", default=-1)) <= 0 or "code" not in str(data):
-        reason = "the benchmarks are switched off" if every <= 0 else f"{LACKED}: our benchmarks are for code"
-        keys.omit(f"eval_down_steps {theirs} humaneval_max_samples mbpp_max_samples", reason)
-        keys.omit("" if settings else "eval_dataset eval_split", reason)
+    # Their code picks the benchmark from the data set's name.
+    every, name = keys.number("eval_down_steps", default=-1), str(data).rstrip("/").rpartition("/")[2]
+    if not settings and (every <= 0 or "opencode" not in name):
+        keys.omit("eval_dataset eval_split", "no evaluation here reads it: see eval_data and unit_tests")
+    if every <= 0 or "code" not in name:
+        guess = f"{LACKED}, since eval_dataset is not named for code; if it is code, see humaneval and unit_tests"
+        keys.omit(
+            f"eval_down_steps {theirs} humaneval_max_samples mbpp_max_samples", guess if every > 0 else "it is off"
+        )
         return settings
     ours = "unit_test_problems benchmark_max_tokens benchmark_samples benchmark_temperature"
-    settings |= {name: keys.number(key) for name, key in zip(ours.split(), theirs.split(), strict=True)}
-    settings |= {"benchmark_every": every, "unit_tests": data if "opencode" in data else None}  # They go by its name.
-    for name, source in {"humaneval": "openai/openai_humaneval", "mbpp": "google-research-datasets/mbpp:full"}.items():
-        if keys.number(f"{name}_max_samples", default=0):
-            settings[name] = source
-            keys.notes.append(f"{name} is always its whole test split here, whatever {name}_max_samples says")
+    settings |= {setting: keys.number(key) for setting, key in zip(ours.split(), theirs.split(), strict=True)}
+    settings |= {"benchmark_every": every, "unit_tests": data if "opencode" in name else None}
+    for kind, source in {"humaneval": "openai/openai_humaneval", "mbpp": "google-research-datasets/mbpp:full"}.items():
+        if keys.number(f"{kind}_max_samples", default=int(kind == "humaneval" and "opencode" not in name)):
+            settings[kind] = source
+            keys.notes.append(f"{kind} is always its whole test split here, whatever {kind}_max_samples says")
     if split not in (None, "test"):
         keys.notes.append("the benchmarks read their test splits, not eval_split: see benchmark_split")
     return settings
@@ -357,7 +390,8 @@ def derive_trace_rl(keys: Keys) -> dict[str, Any]:
     rows_each = {None: max(1, rounds), "random_masking": 1, "coupled": 2}[method]
     keys.notes.append(f"their update is {rows} rows; update_size counts responses, at up to {rows_each} rows each")
 
-    floor = keys.choice("lr_scheduler.params.min_lr_scale", {1: "constant", 0: "cosine"})
+    keys.notes.append("a data set's name is read as one of the authors', under Gen-Verse/ on the hub")
+
     for name in ("max_token", "block_size", "denoising_steps_per_block", "top_p", "dynamic_threshold"):
         if keys.get(f"evaluation.{name}") != keys.get(f"rollout.{name}"):
             keys.omit(f"evaluation.{name}", f"{LACKED}: ours uses rollout.{name}")
@@ -370,18 +404,18 @@ def derive_trace_rl(keys: Keys) -> dict[str, Any]:
         "strategy": keys.choice("rollout.remasking_strategy", STRATEGIES),
         "max_new_tokens": keys.number("rollout.max_token", "training.max_gen_length"),
         "stop_token_ids": [151643],  # Only <|endoftext|> ends their responses.
-        "scored_end_tokens": keys.get("training.post_num"),
+        "scored_end_tokens": keys.if_given("training.post_num", keys.get("training.post_num")),
         "method": method,
         "train_block_size": None if train_size == size else train_size,
         "min_mask_rate": mask_rate,
         "max_mask_rate": mask_rate,
-        "kl_estimator": "k3" if keys.switch("training.use_kl_estimator_k3") else "k1",
+        "kl_estimator": "k3" if keys.switch("training.use_kl_estimator_k3", default=True) else "k1",
         "update_size": max(1, rows // rows_each),
-        "lr_schedule": keys.choice("lr_scheduler.scheduler", {"cosine": floor, "constant": "constant"}),
-        "max_grad_norm": keys.number("training.max_grad_norm", default=0) or math.inf,
+        "lr_schedule": keys.choice("lr_scheduler.scheduler", {"cosine": "constant", "constant": "constant"}),
+        "max_grad_norm": keys.clip("training.max_grad_norm"),
         "precision": keys.choice("training.mixed_precision", {"bf16": "auto", "no": "fp32", False: "fp32"}),
-        "eval_strategies": [translated(key, strategy, STRATEGIES) for strategy in keys.several(key)],
-        "eval_top_k": keys.several("evaluation.top_k"),
+        "eval_strategies": [translated(key, strategy, STRATEGIES) for strategy in keys.several(key)] or ABSENT,
+        "eval_top_k": keys.several("evaluation.top_k") or ABSENT,
         "eval_temperature": None if temperature == keys.get("rollout.temperature") else temperature,
     }
 
@@ -406,9 +440,8 @@ TRACE_RL = Format(
         Fixed("experiment.current_epoch", (1,), "we cannot continue their run"),
         Fixed("rollout.tensor_parallel_size evaluation.tensor_parallel_size", (1,), "each GPU has a whole sampler"),
         Fixed("optimizer.name", ("adamw",), "the optimizer is always AdamW"),
-        Fixed(
-            "lr_scheduler.params.warmup_steps", (0,), "their warm-up begins anew with each rollout, and ours does not"
-        ),
+        Fixed("lr_scheduler.params.warmup_steps", (0,), "only a constant rate means the same here: see warmup_ratio"),
+        Fixed("lr_scheduler.params.min_lr_scale", (1,), "only a constant rate means the same here: see lr_schedule"),
     ],
     omitted={
         UPLOAD: "wandb.entity",
@@ -439,6 +472,11 @@ def derive_agent_rl(keys: Keys) -> dict[str, Any]:
     reductions = {"token_mean": "sequence_mean", "sequence_mean": "sequence_mean"}
     if keys.get("trainer.algorithm.loss_reduction") == "token_mean":
         keys.notes.append("their token_mean is a mean within each micro-batch: at one episode, our sequence_mean")
+        if keys.number("trainer.micro_train_batch_size_per_gpu", default=1) > 1:
+            keys.notes.append("these micro-batches are larger, so sequence_mean is only the nearest loss that we have")
+    is_filtered = keys.number(f"{SAMPLING}.top_p", default=1) < 1 or keys.number(f"{SAMPLING}.top_k", default=0) > 0
+    if is_filtered and keys.number(f"{SAMPLING}.temperature", default=1) != 1:
+        raise UserError(f"{SAMPLING}: with top_p or top_k, vLLM reports the log-probs we need only at temperature 1")
     saves, exports = limit("trainer.ckpt_interval"), limit("trainer.hf_save_interval")
     if exports and saves != exports:
         keys.notes.append("checkpoints and exports share save_every, which is the shorter of their two intervals")
@@ -483,22 +521,30 @@ def derive_agent_rl(keys: Keys) -> dict[str, Any]:
 def agent_rl_failures(keys: Keys) -> dict[str, Any]:
     """As changes to agent_rl.py's own treatments. Errors that only our sandboxes raise keep theirs."""
     default = keys.get(f"{HARBOR}.default_error_treatment", default="zero")
-    theirs = {name: default for name in agent_rl.TREATMENTS if name != "SandboxBrokenError"}
-    for treatment in ("zero", "mask"):
-        for name in map(str, keys.several(f"{HARBOR}.{treatment}_exceptions")):
-            theirs[name.replace("EnvironmentStartTimeoutError", "EnvironmentStartError")] = treatment
+    kinds = "passthrough", "zero", "mask"
+    lists = {
+        kind: keys.several(f"{HARBOR}.{kind}_exceptions")
+        for kind in kinds
+        if f"{HARBOR}.{kind}_exceptions" in keys.values
+    }
+    # An error that their list leaves out gets their default. Where the whole list is absent, ours stands.
+    theirs = {
+        name: default for name, kind in agent_rl.TREATMENTS.items() if kind in lists and name != "SandboxBrokenError"
+    }
+    for kind, names in lists.items():
+        theirs |= {str(name).replace("EnvironmentStartTimeoutError", "EnvironmentStartError"): kind for name in names}
     final = {*map(str, keys.several(f"{HARBOR}.exclude_exceptions")), "SandboxBrokenError", "EnvironmentBuildError"}
     usual = [name for name in agent_rl.Args.final_errors if name in final]
     return {
         "default_treatment": default,
         "error_treatments": {name: kind for name, kind in theirs.items() if agent_rl.TREATMENTS.get(name) != kind},
-        "final_errors": usual + sorted(final - {*usual}),
+        "final_errors": keys.if_given(f"{HARBOR}.exclude_exceptions", usual + sorted(final - {*usual})),
     }
 
 
 AGENT_RL = Format(
     "agent_rl",
-    copied=renamed("trainer", epochs="epochs", eval_before_train="eval_at_start")
+    copied=renamed("trainer", epochs="epochs", seed="seed", eval_before_train="eval_at_start")
     | renamed("trainer", micro_train_batch_size_per_gpu="micro_batch_size")
     | renamed("trainer.algorithm", eps_clip_low="clip_epsilon")
     | renamed("trainer.fully_async", max_staleness_steps="max_staleness", num_parallel_generation_workers="max_groups")
@@ -517,11 +563,13 @@ AGENT_RL = Format(
     fixed=[
         Fixed("trainer.strategy", ("fsdp2", "fsdp"), "FSDP2 is the only path"),
         Fixed("trainer.algorithm.advantage_estimator", ("rloo_n",), "the baseline is always leave-one-out"),
-        Fixed("trainer.algorithm.use_kl_loss trainer.algorithm.kl_loss_coef", OFF, "there is no reference model"),
+        Fixed("trainer.algorithm.use_kl_loss", OFF, "there is no reference model"),
         Fixed("trainer.update_epochs_per_batch", (1,), "a batch makes one update"),
         Fixed("trainer.placement.colocate_all", OFF, "that is their synchronous trainer: see --engine-ranks 0"),
         Fixed("trainer.policy.model.lora.rank", OFF, "we have no LoRA"),
-        Fixed("trainer.resume_mode", ("latest", "none", None), "--resume continues our own checkpoints only"),
+        Fixed(
+            "trainer.resume_mode", ("latest", "none", None), "pass --resume, which continues our own checkpoints only"
+        ),
         Fixed("generator.inference_engine_tensor_parallel_size tensor_parallel_size", (1,), "an engine has one GPU"),
         Fixed("generator.async_engine generator.run_engines_locally", (True,), "engines are ranks of the launch"),
         Fixed("generator.batched", OFF, "episodes never wait for each other"),
@@ -540,7 +588,7 @@ AGENT_RL = Format(
         + under("trainer.placement", "policy_num_nodes policy_num_gpus_per_node"),
         "there is no reference model": "trainer.ref.fsdp_config.cpu_offload trainer.ref.fsdp_config.fsdp_size "
         + under("trainer", "ref.fsdp_config.reshard_after_forward placement.ref_num_nodes")
-        + "trainer.placement.ref_num_gpus_per_node",
+        + "trainer.placement.ref_num_gpus_per_node trainer.algorithm.kl_loss_coef",
         "we size the KV cache itself: set engine_memory_gib": "generator.gpu_memory_utilization",
         "max_episodes limits evaluations too": "trainer.eval_batch_size",
         "how environments are cached is the sandbox's affair": f"{HARBOR}.auto_snapshot",

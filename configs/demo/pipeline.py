@@ -21,10 +21,11 @@ from configs.demo import make_agent_rl_inputs
 TWO_RANKS = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m"
 
 
-def run(module: str, **settings: object) -> None:
+def run(command: str, **settings: object) -> None:
+    """`python -m command`, with further flags whose values may hold spaces."""
     flags = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", str(value))]
-    print(f"\n$ python -m {module} {shlex.join(flags)}", flush=True)
-    if code := subprocess.run([sys.executable, "-m", *module.split(), *flags]).returncode:
+    print(f"\n$ python -m {command} {shlex.join(flags)}", flush=True)
+    if code := subprocess.run([sys.executable, "-m", *command.split(), *flags]).returncode:
         sys.exit(code)
 
 
@@ -49,41 +50,44 @@ def served(model: Path, log: Path) -> Iterator[str]:
             server.kill()
 
 
-def success(folder: Path) -> float:
-    return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["eval/success"]
-
-
 def main(folder: Path, seed: int) -> None:
     make_agent_rl_inputs.main(folder, seed)
     sft, agent = f"sft --config demo/agent_rl_warmup --seed {seed}", f"--config demo/agent_rl --seed {seed}"
     tasks = {"data": folder / "train", "eval_data": folder / "test", "prompt_template": folder / "prompt.txt"}
     imitator, expert, corrected = (folder / name / "model" for name in ("imitation", "expert", "corrected"))
     corrections = folder / "corrections.jsonl"
+    report = []
 
-    run(sft, model=folder / "untrained", data=folder / "demonstrations.jsonl", output_dir=imitator.parent)
+    def evaluate(stage: str, model: Path) -> None:
+        run(
+            f"agent_rl {agent} --eval-only --engine-ranks 0", model=model, **tasks, output_dir=model.parent / "held-out"
+        )
+        success = json.loads((model.parent / "held-out/metrics.jsonl").read_text())["eval/success"]
+        report.append(f"  {stage:<28}{success:.3f}")
+        print("\nHeld-out success", *report, sep="\n")
+
     run(sft, model=folder / "untrained", data=folder / "careful_demonstrations.jsonl", output_dir=expert.parent)
+    evaluate("the expert", expert)
+    run(sft, model=folder / "untrained", data=folder / "demonstrations.jsonl", output_dir=imitator.parent)
+    evaluate("after imitation", imitator)
+
     with served(expert, folder / "server.log") as url:
         own = {"expert_url": url, "expert_model": expert, "expert_key_variable": "DEMO_KEY", "output": corrections}
         run(f"tools.corrections {agent} --student-turns 0 1 --episodes-per-task 2", model=imitator, **tasks, **own)
     finetune = f"{sft} --loss-flags --max-steps 8 --batch-size 12 --lr 1e-3"  # About one epoch.
     run(finetune, model=imitator, data=corrections, output_dir=corrected.parent)
+    evaluate("after SFT on corrections", corrected)
+
+    reinforce = f"{TWO_RANKS} agent_rl {agent} --max-steps 24 --eval-data None"
     run(
-        f"{TWO_RANKS} agent_rl {agent} --max-steps 24 --no-eval-at-start",
+        reinforce,
         model=corrected,
-        **tasks,
+        data=tasks["data"],
+        prompt_template=tasks["prompt_template"],
         output_dir=folder / "rl",
     )
-
-    stages = {"imitation": imitator, "SFT on the corrections": corrected, "RL": folder / "rl/model"}
-    scores = {}
-    for stage, model in (stages | {"(the expert)": expert}).items():
-        evaluation = model.parent / "held-out"
-        run(f"agent_rl {agent} --eval-only --engine-ranks 0", model=model, **tasks, output_dir=evaluation)
-        scores[stage] = success(evaluation)
-    print(f"\n{len(corrections.read_text().splitlines())} corrections were kept. Held-out success after")
-    for stage, score in scores.items():
-        print(f"  {stage:<24}{score:.3f}")
+    evaluate("after RL", folder / "rl/model")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), int(sys.argv[2])) if len(sys.argv) == 3 else sys.exit(__doc__)
