@@ -105,7 +105,7 @@ def test_every_key_is_either_listed_or_changes_the_outcome(name, tmp_path, monke
     for key in values.keys() - listed:
         # The source run has both twins on, and either suffices.
         twin = {"experimental.activation_checkpointing": False, "model_squad.lm.activation_checkpointing": False}
-        tries = [twin] if key in twin else [{key: other} for other in other_values(values[key])] + [{key: 1}]
+        tries = [twin] if key in twin else [{key: other} for other in other_values(values[key])] + [{key: 0}, {key: 1}]
         assert any(outcome(changes) != before for changes in tries), key
 
 

@@ -126,7 +126,7 @@ def scripted(*answers, then=None):
 
 def test_a_served_expert_finishes_what_the_student_began_and_sft_trains_only_on_it(base, student, tmp_path):
     with served(model := parrot(tmp_path, EXPERT), tmp_path / "server.log") as url:
-        own = {"model": student, "expert_url": url, "expert_model": model, "episodes_per_task": 12}
+        own = {"model": student, "expert_url": url, "expert_model": model, "episodes_per_task": 12, "seed": 1}
         rows = collect(**base | own | {"max_turns": 5, "max_new_tokens": 32}, turns=(0, 3))
     outcomes = {(episode["model_switch_idx"], episode["verdict"]) for episode in episodes(base)}
     assert outcomes == {(0, "unsolved"), (1, "kept"), (2, "kept"), (3, "loop")}
@@ -168,12 +168,12 @@ def test_rate_limits_and_outages_are_waited_out_off_the_agent_s_clock(base):
 
 
 def test_replies_that_typed_nothing_are_not_trained_and_reasoning_is_kept(base):
-    answers = completion("prose \ud83d"), completion(EXPERT, "length"), completion(f"{STUDENT}?</think>\n{SOLVE}")
+    answers = completion("prose \ud83d"), completion(EXPERT, "length"), completion(f"Not {STUDENT}?</think>\n{SOLVE}")
     with scripted(*answers, then=completion(SOLVE, reasoning="Sure")) as (own, _):
         (row,) = collect(**base | own)
     turns = [(m["content"], m.get("reasoning_content"), m["mask_input_ids"]) for m in row["messages"][1::2]]
     assert turns[:2] == [("prose ?", None, True), (EXPERT, None, True)]
-    assert turns[2:] == [(SOLVE, f"{STUDENT}?", False), (SOLVE, "Sure", False)]
+    assert turns[2:] == [(SOLVE, f"Not {STUDENT}?", False), (SOLVE, "Sure", False)]
 
 
 def test_a_student_that_does_not_think_is_given_no_reasoning(base):
