@@ -78,7 +78,7 @@ def main(folder: Path, seed: int) -> None:
     run(finetune, model=imitator, data=corrections, output_dir=corrected.parent)
     evaluate("after SFT on corrections", corrected)
 
-    reinforce = f"{TWO_RANKS} agent_rl {agent} --max-steps 24 --eval-data None"
+    reinforce = f"{TWO_RANKS} agent_rl {agent} --max-steps 24 --lr 3e-4 --eval-data None"
     run(
         reinforce,
         model=corrected,
