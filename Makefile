@@ -79,8 +79,9 @@ gpu-check: setup
 test: setup .venv/vllm-for-tests
 	$(BIN)/python -m pytest
 
+# CI=true, so that without SeaweedFS or bubblewrap it fails rather than skips.
 stress: setup
-	KILLS=50 $(BIN)/python -m pytest -s tests/test_kills.py
+	CI=true KILLS=50 $(BIN)/python -m pytest -s tests/test_kills.py
 
 test-containers:
 	tests/containers/run.sh
