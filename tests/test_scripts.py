@@ -47,6 +47,12 @@ def test_repeated_helpers_come_in_one_order(script):
     assert [name for name in definitions(script) if name in REPEATED.split()] == REPEATED.split()
 
 
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_readme_gives_its_length(script):
+    (row,) = (line for line in (ROOT / "README.md").read_text().splitlines() if line.startswith(f"| [`{script}.py`]"))
+    assert f"| {round(len((ROOT / f'{script}.py').read_text().splitlines()), -2):,} |" in row
+
+
 def test_nothing_imports_a_script():
     for path in [*ROOT.glob("*.py"), *ROOT.glob("common/*.py")]:
         imports = [
