@@ -102,7 +102,7 @@ def convert(path: Path, skip_unknown: bool = False) -> Conversion:
             f"{key} must be {rule.expected()}: {rule.reason}"
             for rule in table.fixed
             for key in rule.keys.split()
-            if key in keys.values and keys.get(key) not in rule.allowed
+            if key in keys.values and not rule.allows(keys.get(key))
         ]
         settings |= {} if faults else table.derive(keys)
     except (UserError, ValueError, RecursionError) as error:

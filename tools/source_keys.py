@@ -4,6 +4,7 @@ A key is copied under our name, or fixed (only some of its values can be honoure
 by the format's `derive`, where several keys make one setting or a value must be translated.
 """
 
+import contextlib
 import json
 import math
 import re
@@ -121,6 +122,11 @@ class Fixed(NamedTuple):
     keys: str
     allowed: tuple[Any, ...]
     reason: str
+
+    def allows(self, value: Any) -> bool:
+        with contextlib.suppress(ValueError):  # A number or a switch in quotes.
+            value = json.loads(value.lower()) if isinstance(value, str) else value
+        return value in self.allowed
 
     def expected(self) -> str:
         return "off" if self.allowed == OFF else " or ".join(map(json.dumps, self.allowed))
