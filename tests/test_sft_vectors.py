@@ -11,6 +11,7 @@ from helpers import CASES, DATA, ROOT, TEMPLATES, arguments, read_jsonl, run, wr
 
 import sft
 from common import UserError
+from common.checkpoint import RunStore
 from common.pretrained import load_tokenizer
 
 VECTORS = json.loads((DATA / "vectors/sft.json").read_text())["cases"]
@@ -94,7 +95,8 @@ ERRORS = {
 def test_bad_data_stops_the_run(name, tiny, tmp_path):
     with pytest.raises(UserError, match=f"{name}.*{ERRORS[name]}"):
         run(model=tiny, data=CASES / name, output_dir=tmp_path)
-    assert not list(tmp_path.iterdir())  # So that the mended command is not refused.
+    assert [path.name for path in tmp_path.iterdir()] == [".lock"]
+    RunStore(arguments(model=tiny, data="mended", output_dir=tmp_path)).close()  # The mended command is not refused.
 
 
 def test_a_fractional_weight_is_refused(tiny, tmp_path):
