@@ -180,15 +180,9 @@ class RunStore:
                 fs.rm_file(f"{self._remote}/.write-check")
 
     def _take_lock(self) -> None:
-        """The system frees it when this process ends, in whatever way."""
         with storage.writing(self.folder):
             self._lock = os.open(self.folder / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
-        try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise UserError(f"another job is writing to {self.folder}") from error
-            warn(f"{self.folder} cannot be locked ({error}), so take care that no other job writes to it")
+        lock(self._lock, self.folder)
 
     def _refuse_if(self, names: tuple[str, ...], reason: str) -> None:
         """Stop if the folder or its mirror holds any of `names`."""
@@ -282,6 +276,16 @@ class RunStore:
         paths = [os.path.join(top, name) for top, _, names in os.walk(self.folder / "checkpoints") for name in names]
         for step in self._outdated(paths, newest):
             _remove(self.folder / "checkpoints" / f"step-{step}")
+
+
+def lock(descriptor: int, place: Path) -> None:
+    """Keep other jobs from `place`. The system frees the lock when this process ends, in whatever way."""
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            raise UserError(f"another job is writing to {place}") from error
+        warn(f"{place} cannot be locked ({error}), so take care that no other job writes to it")
 
 
 def _tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:

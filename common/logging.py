@@ -61,6 +61,18 @@ def performance(began: float, tokens_computed: int, device: torch.device, flops:
     return metrics
 
 
+def fit_to_store(value: Any, secrets: dict[str, str]) -> Any:
+    """With each secret's name in place of its value, and null for the numbers that JSON lacks."""
+    if isinstance(value, dict):
+        return {key: fit_to_store(item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [fit_to_store(item, secrets) for item in value]
+    for name, secret in secrets.items() if isinstance(value, str) else ():
+        if len(secret) >= 8:  # Not "1" or "true".
+            value = value.replace(secret, f"${{{name}}}")
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 class Logger:
     """Writes into `args.output_dir`, and reads `args.log_every` and `args.wandb_{project,entity,name}`.
 
@@ -74,8 +86,7 @@ class Logger:
         self._folder = Path(args.output_dir).expanduser()
         self._every, self._total_steps = args.log_every, total_steps
         self._wandb: Any = None
-        values = {name: os.environ.get(name, "") for name in getattr(args, "task_variables", ())}
-        self._secrets = {name: value for name, value in values.items() if len(value) >= 8}  # Not "1" or "true".
+        self._secrets = {name: os.environ.get(name, "") for name in getattr(args, "task_variables", ())}
         ranks.once(storage.writing(self._folder)(lambda: self._start(args, resumed_step)))
         hidden = ranks.rank() != 0 or total_steps == 0 or not sys.stderr.isatty()
         self._bar = tqdm(total=total_steps, initial=resumed_step or 0, unit="step", disable=hidden)
@@ -105,19 +116,10 @@ class Logger:
                 self._wandb.finish()
 
     def _append(self, name: str, step: int, records: list[dict[str, Any]]) -> None:
-        lines = (json.dumps(self._fit_to_store({"step": step, **record}), ensure_ascii=False) for record in records)
+        rows = (fit_to_store({"step": step, **record}, self._secrets) for record in records)
+        lines = (json.dumps(row, ensure_ascii=False) for row in rows)
         with storage.writing(path := self._folder / name), path.open("ab") as file:
             file.writelines(f"{line}\n".encode(errors="backslashreplace") for line in lines)
-
-    def _fit_to_store(self, value: Any) -> Any:
-        """Without secrets, and with null for the numbers that JSON lacks."""
-        if isinstance(value, dict):
-            return {key: self._fit_to_store(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._fit_to_store(item) for item in value]
-        for name, secret in self._secrets.items() if isinstance(value, str) else ():
-            value = value.replace(secret, f"${{{name}}}")
-        return None if isinstance(value, float) and not math.isfinite(value) else value
 
     @contextlib.contextmanager
     def _tolerating_wandb(self) -> Iterator[None]:

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from common import UserError, config
-from tools.source_keys import ABSENT, FORMATS, SECRET, UNREAD, UPLOAD, Format, Keys
+from tools.source_keys import ABSENT, FORMATS, SECRET, UNREAD, UPLOAD, Keys
 
 MOST_BYTES = 2**24  # Of a JSON file. OpenRLHF's also holds the state of its data loader.
 
@@ -62,15 +62,15 @@ def read(path: Path) -> dict[str, Any]:
     return tree if isinstance(tree, dict) else {}
 
 
-def flattened(tree: dict[Any, Any], table: Format, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(tree: dict[Any, Any], listed: set[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Dotted keys. One that the table names stays whole, whatever it holds."""
     for name, value in tree.items():
         key = f"{prefix}{name}"
         if key == "skyrl_hydra_args" and isinstance(value, list):  # As in Hydra, the last of a repeated key wins.
-            yield from flattened(dict(map(hydra_argument, value)), table)
-        elif isinstance(value, dict) and value and key not in table.listed():
-            yield from flattened(value, table, "" if key == "args" else f"{key}.")
-        elif value or not any(known.startswith(f"{key}.") for known in table.listed() if key not in table.listed()):
+            yield from flattened(dict(map(hydra_argument, value)), listed)
+        elif isinstance(value, dict) and value and key not in listed:
+            yield from flattened(value, listed, "" if key == "args" else f"{key}.")
+        elif value or key in listed or not any(known.startswith(f"{key}.") for known in listed):
             yield key, value  # But not an empty section.
 
 
@@ -96,7 +96,7 @@ def convert(path: Path, skip_unknown: bool = False) -> Conversion:
     table = FORMATS[trainer]
     private = f"{table.omitted.get(SECRET, '')} {table.omitted[UPLOAD]}".split()
     try:
-        keys = Keys(unrepeated(list(flattened(tree, table))), private)
+        keys = Keys(unrepeated(list(flattened(tree, table.listed()))), private)
         settings = {ours: keys.get(key, default=ABSENT) for key, ours in table.copied.items()}
         faults = [
             f"{key} must be {rule.expected()}: {rule.reason}"

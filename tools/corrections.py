@@ -13,7 +13,7 @@ and all its turns are trained: rejection sampling.
 import asyncio
 import contextlib
 import dataclasses
-import fcntl
+import functools
 import hashlib
 import itertools
 import json
@@ -35,9 +35,9 @@ import torch.distributed as dist
 
 import agent_rl
 from agent_rl import Episode, Worker
-from common import UserError, config, sandbox, stopping, storage
+from common import UserError, checkpoint, config, sandbox, stopping, storage
 from common.config import JsonObject, launch, require
-from common.logging import say, warn
+from common.logging import fit_to_store, say, warn
 from common.tasks import Task
 from tools.expert import Expert, ExpertError, ExpertRefusedError, ExpertUnavailableError, Stopwatch, split_reasoning
 
@@ -91,12 +91,13 @@ class Args(agent_rl.Args):
             raise UserError(f"--student-turns leaves the expert none of the {self.max_turns} of --max-turns")
         if self.data is None or (self.model is None and self.has_student):
             raise UserError("it needs --data, and --model unless an expert plays alone (--student-turns 0 0)")
-        self.of_agent()
+        _ = self.of_agent  # It checks agent_rl.py's settings.
 
     @property
     def has_student(self) -> bool:
         return self.expert_url is None or self.student_turns[1] > 0
 
+    @functools.cached_property
     def of_agent(self) -> agent_rl.Args:
         """The student plays as in an evaluation, where the temperature may be 0 and no log-prob is needed."""
         values: dict[str, Any] = {name: getattr(self, name) for name in USED.split()} | {"model": self.model or ""}
@@ -150,7 +151,7 @@ class Attempt:
 
     async def take_turns(self, box: sandbox.Sandbox, episode: Episode) -> None:
         self.messages, self.failure = [], None  # After an outage of the sandbox, it is played again.
-        student, expert, args, clock = self.shared.student, self.shared.expert, self.shared.args.of_agent(), Stopwatch()
+        student, expert, args, clock = self.shared.student, self.shared.expert, self.shared.args.of_agent, Stopwatch()
         as_student = student and agent_rl.speaker(episode, student.chat, student.arrivals.put, args)
 
         async def speak(observation: str) -> str | None:
@@ -187,7 +188,7 @@ class Attempt:
             return "nothing to train"
         if self.spells_a_control_token():
             return "control token"
-        return "kept" if self.redacted(self.messages) == self.messages else "secret"
+        return "kept" if fit_to_store(self.messages, self.shared.secrets) == self.messages else "secret"
 
     def spells_a_control_token(self) -> bool:
         """sft.py would take it for the real thing. A reply may hold the unmarked ones, such as <think>."""
@@ -197,21 +198,15 @@ class Attempt:
         banned = {"user": list(chat.controls.values()), "assistant": special}
         return any(token in message["content"] for message in self.messages for token in banned[message["role"]])
 
-    def redacted(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [{name: self.redacted(part) for name, part in message.items()} for message in value]
-        for name, secret in self.shared.secrets.items() if isinstance(value, str) else ():
-            value = value.replace(secret, f"${{{name}}}")
-        return value
-
     async def play(self) -> dict[str, Any]:
-        args = self.shared.args
-        episode = await agent_rl.play(self.take_turns, self.task, Episode(0, "eval"), args.of_agent())
+        args, secrets = self.shared.args, self.shared.secrets
+        episode = await agent_rl.play(self.take_turns, self.task, Episode(0, "eval"), args.of_agent)
         error, note = (type(self.failure).__name__, self.failure) if self.failure else (episode.error, episode.note)
         record = {"task": self.task.path, "episode": self.number, "verdict": self.verdict(episode)}
-        record |= {"reward": episode.reward, "error": error, "note": self.redacted(str(note))}
+        record |= {"reward": episode.reward, "error": error, "note": fit_to_store(str(note), secrets)}
         record |= {"model_switch_idx": min(self.switch, len(self.messages) // 2) if self.shared.expert else 0}
-        return record | {"chat_template_kwargs": args.chat_template_kwargs, "messages": self.redacted(self.messages)}
+        record["chat_template_kwargs"] = args.chat_template_kwargs
+        return record | {"messages": fit_to_store(self.messages, secrets)}
 
 
 # ---- The files ----
@@ -223,10 +218,7 @@ class Records:
     def __init__(self, log: IO[bytes], output: Path, settings: dict[str, Any]) -> None:
         self.log, self.output = log, output
         self.verdicts: dict[tuple[str, int], str] = {}  # By task and episode.
-        try:
-            fcntl.lockf(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another job is writing to {output}") from None
+        checkpoint.lock(log.fileno(), output)
         with (partial := output.with_name(f".{output.name}.partial")).open("wb") as kept:
             kept.writelines(self.replay(settings))
         partial.replace(output)
@@ -332,13 +324,12 @@ def main(args: Args) -> None:
     if args.dry_run:
         return
     variables = *args.task_variables, *([args.expert_key_variable] if args.expert_url else [])
-    values, expert = {name: os.environ.get(name, "").strip() for name in variables}, None
+    secrets, expert = {name: os.environ.get(name, "").strip() for name in variables}, None
     if args.expert_url:
         request = {"model": args.expert_model, "max_tokens": args.max_new_tokens} | args.expert_options
-        key = values[args.expert_key_variable]
+        key = secrets[args.expert_key_variable]
         expert = Expert(args.expert_url, key, request, args.expert_timeout, args.expert_retries)
         asyncio.run(expert.check())
-    secrets = {name: value for name, value in values.items() if len(value) >= 8}  # Not "1" or "none".
 
     with contextlib.ExitStack() as cleanup:
         with storage.writing(output):
@@ -348,7 +339,7 @@ def main(args: Args) -> None:
             records = Records(cleanup.enter_context(log.open("a+b")), output, settings)
         left = records.left(tasks, args.episodes_per_task)
         # After a resume, the same seed would draw the same first tokens again.
-        resumed = dataclasses.replace(args.of_agent(), seed=args.seed + len(records.verdicts))
+        resumed = dataclasses.replace(args.of_agent, seed=args.seed + len(records.verdicts))
         student = load_student(chat, resumed) if chat and args.has_student and left else None
         if student:
             cleanup.callback(student.engine.close)
