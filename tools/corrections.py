@@ -273,20 +273,25 @@ def load_student(chat: agent_rl.Chat, args: agent_rl.Args) -> Worker:
 
 
 async def collect(waiting: deque[Attempt], records: Records, goes_on: Callable[[], bool]) -> None:
-    """Whatever still runs at the end is cancelled by asyncio.run, and stops its sandbox."""
+    """Whatever still runs at the end is cancelled, and stops its sandbox."""
     running, undecided, reported = set[asyncio.Task](), 0, time.monotonic()
-    while (waiting or running) and goes_on():
-        while waiting and len(running) < waiting[0].shared.args.max_episodes:
-            running.add(asyncio.create_task(waiting.popleft().play()))
-        done, running = await asyncio.wait(running, timeout=0.2, return_when=asyncio.FIRST_COMPLETED)
-        for finished in sorted(done, key=lambda task: task.exception() is not None):
-            records.add(record := finished.result())
-            if (undecided := undecided + 1 if record["verdict"] in UNDECIDED else 0) == MOST_UNDECIDED:
-                cause = f"{record['error']}: {record['note']!r}"
-                raise UserError(f"{undecided} episodes in a row were lost or refused, the last with {cause}")
-        if done and time.monotonic() - reported > 30:
-            say(f"{len(waiting) + len(running):,} episodes to go: {records.summary()}")
-            reported = time.monotonic()
+    try:
+        while (waiting or running) and goes_on():
+            while waiting and len(running) < waiting[0].shared.args.max_episodes:
+                running.add(asyncio.create_task(waiting.popleft().play()))
+            done, running = await asyncio.wait(running, timeout=0.2, return_when=asyncio.FIRST_COMPLETED)
+            for finished in sorted(done, key=lambda task: task.exception() is not None):
+                records.add(record := finished.result())
+                if (undecided := undecided + 1 if record["verdict"] in UNDECIDED else 0) == MOST_UNDECIDED:
+                    cause = f"{record['error']}: {record['note']!r}"
+                    raise UserError(f"{undecided} episodes in a row were lost or refused, the last with {cause}")
+            if done and time.monotonic() - reported > 30:
+                say(f"{len(waiting) + len(running):,} episodes to go: {records.summary()}")
+                reported = time.monotonic()
+    finally:  # Not left to asyncio.run: it would also cancel a sandbox's launch halfway, and then wait for ever.
+        for episode in running:
+            episode.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
 
 
 def play_all(attempts: deque[Attempt], records: Records, student: Worker | None) -> None:
