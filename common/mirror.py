@@ -1,6 +1,7 @@
 """Writes to a run folder's copy on S3: through an outage, and never beside another job."""
 
 import functools
+import json
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -12,7 +13,7 @@ from common.logging import warn
 
 T = TypeVar("T")
 
-WORD = ".last-writer"  # Holds a random word, which changes with every upload.
+WORD = ".last-writer"  # Holds the number of uploads so far, and a random word for the last one.
 SECONDS_WHEN_AWAITED = 60  # Once training is over, waiting for S3 keeps GPUs idle.
 
 
@@ -25,7 +26,7 @@ class Mirror:
 
     def __init__(self, prefix: str, folder: Path, patience: float, uploads: storage.Background) -> None:
         self._prefix, self._folder, self._patience, self._uploads = prefix, folder, patience, uploads
-        self._last_word = ranks.once(self._read_word) if prefix else b""
+        self._last_word = ranks.once(self._read_word) if prefix else (0, "")
 
     def find(self, name: str) -> list[str]:
         return self._persist(lambda fs: fs.find(f"{self._prefix}/{name}"))
@@ -51,20 +52,23 @@ class Mirror:
         self._claim()
         self._persist(delete)
 
-    def _read_word(self) -> bytes:
+    def _read_word(self) -> tuple[int, str]:
         with storage.s3(self._prefix) as fs:
             try:
-                return fs.cat_file(f"{self._prefix}/{WORD}")
+                count, word = json.loads(fs.cat_file(f"{self._prefix}/{WORD}"))
             except FileNotFoundError:
-                return b""
+                return 0, ""
+        return count, word
 
     def _claim(self) -> None:
         if ranks.rank() != 0:  # The others upload only after rank 0 has cleared the way.
             return
-        if self._persist(lambda fs: self._read_word()) != self._last_word:
+        found, count = self._persist(lambda fs: self._read_word()), self._last_word[0]
+        # A lower count is no news: a server may carry out a request long after it has timed out and been repeated.
+        if found != self._last_word and found[0] >= count:
             raise UserError(f"another job is writing to {self._prefix}; this one's files stay in {self._folder}")
-        self._last_word = uuid.uuid4().hex.encode()
-        self._persist(lambda fs: fs.pipe_file(f"{self._prefix}/{WORD}", self._last_word))
+        self._last_word = count + 1, uuid.uuid4().hex
+        self._persist(lambda fs: fs.pipe_file(f"{self._prefix}/{WORD}", json.dumps(self._last_word).encode()))
 
     def _persist(self, work: Callable[[Any], T]) -> T:
         """Try again until `patience` has passed since the first failure."""

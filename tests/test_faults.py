@@ -35,8 +35,9 @@ from jobs import SCRIPTS, STEPS, Job, assert_as_if_unbroken, complete, tiny_run
 from safetensors.torch import load_file
 
 import agent_rl
-from common import UserError, sandbox, stopping
+from common import UserError, sandbox, stopping, storage
 from common.logging import Logger
+from common.mirror import WORD, Mirror
 
 
 @pytest.fixture(scope="module")
@@ -223,6 +224,30 @@ def test_of_two_jobs_with_one_mirror_only_one_goes_on(unbroken, s3, tmp_path):
         assert job.wait() == [1, 1]
     assert f"error: another job is writing to {prefix}" in job.output
     assert s3.cat(prefix, recursive=True, on_error="omit") == stored
+
+
+def test_a_request_that_the_server_carries_out_late_is_not_taken_for_another_job(s3, tmp_path):
+    prefix, file = f"s3://test/{tmp_path.name}", tmp_path / "file"
+    file.touch()
+
+    def job():
+        (uploads := storage.Background()).finish()
+        return Mirror(prefix, tmp_path, 0, uploads)
+
+    (first := job()).put([file])
+    late_request = functools.partial(s3.pipe_file, f"{prefix}/{WORD}", s3.cat_file(f"{prefix}/{WORD}"))
+    first.put([file])
+    late_request()
+    first.put([file])  # Its own, ...
+    second, third = job(), job()
+    late_request()
+    second.put([file])  # ... or that of the job which it resumes.
+    for outdated in (first, third):
+        with pytest.raises(UserError, match="another job is writing to"):
+            outdated.put([file])
+    s3.pipe_file(f"{prefix}/{WORD}", b'[4, "of a job that claimed at the same moment"]')
+    with pytest.raises(UserError, match="another job is writing to"):
+        second.put([file])
 
 
 # ---- Outages ----
