@@ -1778,7 +1778,9 @@ def run_oracle(tasks: list[Task], args: Args) -> None:
             return [await play(run_solution, tasks[index], Episode(index), args)]
 
     async def check_mine() -> list[Group]:
-        return await asyncio.gather(*map(check, range(dist.get_rank(), len(tasks), dist.get_world_size())))
+        async with asyncio.TaskGroup() as running:  # After a bug or Ctrl-C, it waits for the sandboxes to stop.
+            mine = [running.create_task(check(i)) for i in range(dist.get_rank(), len(tasks), dist.get_world_size())]
+        return [checked.result() for checked in mine]
 
     groups = sorted(itertools.chain(*ranks.on_every_rank(lambda: asyncio.run(check_mine()))), key=lambda g: g[0].task)
     logger.samples(0, readable(groups, tasks, "oracle", len(groups)))

@@ -272,7 +272,8 @@ class Sandbox:
         script = f"cd {shlex.quote(self.workdir)} 2>/dev/null; {assignments and f'export {assignments};'} {limited}"
         began, longest = time.monotonic(), (seconds or 0) + self.patience
         try:
-            code, output = await asyncio.wait_for(self._call(script, stdin, longest), longest)
+            async with asyncio.timeout(longest):  # Python 3.11's wait_for loses a cancellation that meets the answer.
+                code, output = await self._call(script, stdin, longest)
         except TimeoutError as error:
             raise AgentEnvironmentTimeoutError(f"no answer from the sandbox in {longest:g} s") from error
         is_late = seconds and code in (124, 137) and time.monotonic() - began >= seconds
@@ -286,9 +287,17 @@ class Sandbox:
             raise SandboxBrokenError(f"cannot write {target}: {last_words(outcome.stdout)}")
 
     async def stop(self) -> None:
-        raise NotImplementedError
+        """If this is cancelled, it finishes first: a cloud sandbox would otherwise run on."""
+        closing = asyncio.ensure_future(self._close())
+        try:
+            await asyncio.shield(closing)
+        finally:
+            await closing
 
     async def _open(self) -> None:
+        raise NotImplementedError
+
+    async def _close(self) -> None:
         raise NotImplementedError
 
     async def _call(self, script: str, stdin: bytes, seconds: float) -> tuple[int, bytes]:
@@ -340,7 +349,7 @@ class _Piped(Sandbox):
             message = f"the sandbox ended with code {code}. {last_words(getattr(error, 'partial', b''))}".strip()
             raise (SandboxKilledError if from_outside else SandboxBrokenError)(message) from None
 
-    async def stop(self) -> None:
+    async def _close(self) -> None:
         with contextlib.suppress(OSError, TimeoutError):  # It never started, is gone already, or cannot be ended.
             if self._spawn is not None:
                 (process := await self._spawn).stdin.close()
@@ -428,13 +437,13 @@ class Docker(_Piped):
         await self.exec(f"mkdir -p {shlex.quote(self.workdir)}")
         await self._start_entrypoint(entrypoint)
 
-    async def stop(self) -> None:
+    async def _close(self) -> None:
         children: list[Any] = [child for child in (self._remover, self._process) if child]
         for child in children:  # A container that starts too late for the remover ends with its input.
             child.stdin.close()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*(child.wait() for child in children)), self.patience)
-        await super().stop()
+        await super()._close()
 
     def _build(self) -> tuple[str, list[str]]:
         """The image, with tmux added, and its entry point. It is named by its contents, so tasks and ranks share it."""
@@ -552,7 +561,7 @@ class Harbor(Sandbox):
             raise SandboxKilledError(f"no answer: {last_words(f'{result.stdout} {result.stderr}'.encode())}")
         return int(answer[2]), base64.b64decode(answer[1])
 
-    async def stop(self) -> None:
+    async def _close(self) -> None:
         if self._environment is not None:
             try:
                 with self._scratch, _harbor_errors():

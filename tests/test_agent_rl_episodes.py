@@ -6,13 +6,15 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 import uuid
 
 import numpy as np
 import psutil
 import pytest
-from helpers import read_jsonl, run, sandbox_processes, write_task
+from helpers import flags, read_jsonl, run, sandbox_processes, write_task
 
 import agent_rl as rl
 from common import sandbox
@@ -284,3 +286,47 @@ def test_a_sandbox_can_be_stopped_at_any_moment_of_its_start(tmp_path):
     for milliseconds in range(1, 25):
         asyncio.run(interrupted(milliseconds / 1000))
     assert not [child for child in psutil.Process().children(recursive=True) if child.name() == "bwrap"]
+
+
+@pytest.mark.parametrize("moment", ["_call", "_close"])
+def test_an_episode_cancelled_as_its_sandbox_answers_or_stops_ends_and_so_does_the_sandbox(moment, tmp_path):
+    args = rl.Args("unread", data=str(write_task(tmp_path)))
+    (task,), boxes = rl.load_tasks(args, held_out=False), []
+
+    async def main():
+        async def player(box, _):
+            async def with_a_cancellation(*arguments):
+                if moment == "_call":
+                    answer = await original(*arguments)
+                    episode.cancel()
+                    return answer
+                episode.cancel()
+                await asyncio.sleep(0.2)  # As a cloud provider would take its time.
+                return await original()
+
+            original = getattr(box, moment)
+            setattr(box, moment, with_a_cancellation)
+            boxes.append(box)
+
+        await asyncio.wait([episode := asyncio.create_task(rl.play(player, task, rl.Episode(0), args))])
+        return episode.cancelled(), boxes[0]._process.returncode is not None
+
+    assert asyncio.run(main()) == (True, True)
+
+
+WITH_A_BUG = """
+import agent_rl
+from common import config, sandbox
+
+create = sandbox.create
+sandbox.create = lambda task, kind, *patience: 1 / 0 if task.name == "b" and patience else create(task, kind)
+config.launch(agent_rl.main, agent_rl.Args)
+"""
+
+
+def test_a_bug_ends_the_oracle_while_another_sandbox_is_being_launched(tmp_path):
+    for name in "ab":
+        write_task(tmp_path / "tasks" / name)
+    words = flags(oracle=True, data=tmp_path / "tasks", output_dir=tmp_path / "run")
+    result = subprocess.run([sys.executable, "-c", WITH_A_BUG, *words], capture_output=True, text=True, timeout=90)
+    assert (result.returncode, "ZeroDivisionError" in result.stderr) == (1, True), result.stderr
