@@ -153,7 +153,7 @@ def _json_rows(name: str, path: Path) -> Rows:
                 raise UserError(f"{where}: a row may have at most {MOST_ROW:,} characters")
             try:
                 if not text.isspace():
-                    yield where, json.loads(text, object_pairs_hook=_unrepeated)
+                    yield where, json.loads(text, object_pairs_hook=unrepeated)
             except (ValueError, RecursionError) as error:
                 is_placed = isinstance(error, json.JSONDecodeError) and unit == "line"
                 cause = re.sub(r"line \d+ | \(char \d+\)", "", str(error)) if is_placed else error
@@ -162,7 +162,7 @@ def _json_rows(name: str, path: Path) -> Rows:
 
 def _array_rows(name: str, file: IO[str]) -> Rows:
     """An array's items, one at a time. `at` is on the bracket or comma before the next; `text` begins on `line`."""
-    decoder, text, line = json.JSONDecoder(object_pairs_hook=_unrepeated), file.read(2**20), 1
+    decoder, text, line = json.JSONDecoder(object_pairs_hook=unrepeated), file.read(2**20), 1
 
     def skip(position: int) -> int:
         return cast(re.Match, SPACE.match(text, position)).end()
@@ -189,7 +189,7 @@ def _array_rows(name: str, file: IO[str]) -> Rows:
         raise UserError(f"cannot read {name}: more follows the array that it begins with; a row must be an object")
 
 
-def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) < len(pairs):
         raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is repeated")
     return fields

@@ -198,7 +198,8 @@ def test_other_values(name, changes, expected, tmp_path):
 @pytest.mark.parametrize(
     ("name", "keys", "settings"),
     [
-        (SFT, "max_grad_norm|warmup_ratio", "max_grad_norm warmup_ratio"),
+        (SFT, "max_grad_norm|warmup_ratio|eval_steps", "max_grad_norm warmup_ratio eval_every"),
+        (EBM, "bf16|use_rff_kernel", "precision rff_features"),
         (DLLM, "post_num|max_grad_norm|use_kl_estimator_k3", "scored_end_tokens max_grad_norm kl_estimator"),
         (SKYRL, "mask_exceptions|exclude_exceptions", "error_treatments final_errors"),
     ],
@@ -238,9 +239,9 @@ def test_as_saved_on_windows(name, tmp_path):
     [
         ("a.yaml", "", "is not a config of any of these"),
         ("a.yaml", "lr: 1", "is not a config of any of these"),
-        ("a.yaml", "rollout: {top_k: 1, top_k: 2}", "'top_k' is set twice"),
+        ("a.yaml", "rollout: {top_k: 1, top_k: 2}", "'top_k' is repeated"),
         ("a.yaml", "rollout: {}", "it lacks training.method"),
-        ("a.json", '{"args": 1, "args": 2}', "'args' is set twice"),
+        ("a.json", '{"args": 1, "args": 2}', "'args' is repeated"),
         ("a.json", "[" * 10**5, "recursion"),
         ("a.json", '{"skyrl_hydra_args": ["~trainer.epochs"]}', "not of the form key=value"),
     ],

@@ -14,7 +14,6 @@ import json
 import re
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from common import UserError, config
+from common.data import unrepeated
 from tools.source_keys import ABSENT, FORMATS, SECRET, UNREAD, UPLOAD, Keys
 
 MOST_BYTES = 2**24  # Of a JSON file. OpenRLHF's also holds the state of its data loader.
@@ -41,12 +41,6 @@ class Constructor(yaml.constructor.SafeConstructor):
 
 
 Constructor.add_multi_constructor("", lambda *_: UNREAD)  # Any tag but YAML's own, with all that is under it.
-
-
-def unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"the key {repeated[0]!r} is set twice")
-    return dict(pairs)
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -152,7 +152,7 @@ STATE = "model_squad.lm.parallel_state"
 
 def derive_sft(keys: Keys) -> dict[str, Any]:
     def interval(kind: str) -> Any:
-        steps = keys.get(f"{kind}_steps")
+        steps = keys.get(f"{kind}_steps", default=ABSENT)
         if keys.get(f"{kind}_strategy") != "steps":
             keys.omit(f"{kind}_steps", f"it counts only where {kind}_strategy is steps")
         return keys.choice(f"{kind}_strategy", {"steps": steps, "epoch": "epoch", "no": 0, False: 0})
@@ -263,7 +263,7 @@ def derive_rloo_ebm(keys: Keys) -> dict[str, Any]:
         "adam_beta1": betas[0],
         "adam_beta2": betas[1],
         "max_grad_norm": keys.clip("max_norm"),
-        "precision": "auto" if keys.switch("bf16") else "fp32",
+        "precision": keys.if_given("bf16", "auto" if keys.switch("bf16") else "fp32"),
         "save_every": max(0, keys.number("save_steps")),
     }
     if settings["rff_features"] and settings["rl_weight"]:
