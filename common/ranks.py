@@ -4,9 +4,11 @@ NCCL gives up after minutes and such work can take hours, so the waiting is done
 limit. A `UserError` on any rank is raised on all of them. Without a process group, the work simply runs.
 """
 
+import atexit
 import functools
 import os
 import pickle
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -34,6 +36,10 @@ def patient_group(purpose: str = "main") -> dist.ProcessGroup | None:
 
 @functools.cache
 def _new_group(world: dist.ProcessGroup, purpose: str) -> dist.ProcessGroup:
+    if purpose == "main":
+        # Gloo's threads free a collective's tensors after it has returned, and abort if Python is then shutting down.
+        # They cannot be joined while anything refers to their group, so they are given a moment.
+        atexit.register(time.sleep, 0.25)
     return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(days=7), group_desc=purpose))
 
 

@@ -173,6 +173,36 @@ def test_ranks_end_when_their_torchrun_is_killed(unbroken, tmp_path):
     assert "error: torchrun has ended on the first node" in job.output
 
 
+LATE_THREADS = """
+import os, pathlib, sys
+import sft
+from common import UserError, config, ranks
+
+def last_work():
+    if "--dry-run" in sys.argv:
+        raise UserError("refused")
+
+def main(args):
+    sft.init_distributed(60)
+    ranks.once(int)  # So that the threads have started, and have their names.
+    core = {min(os.sched_getaffinity(0))}
+    for thread in pathlib.Path("/proc/self/task").iterdir():  # As on a busy node, gloo's threads get to run last.
+        os.sched_setaffinity(int(thread.name), core)
+        if "gloo" in (thread / "comm").read_text():
+            os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+    sys.setswitchinterval(10)
+    ranks.once(last_work)
+
+config.launch(main, sft.Args)
+"""
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_run_that_ends_right_after_a_collective_does_not_abort(fails):
+    code, output = finish([sys.executable, "-c", LATE_THREADS, "--model", "m", "--data", "d", *["--dry-run"] * fails])
+    assert code == int(fails), output
+
+
 def poison(calls, script, rank):
     """In these updates, counted from 1, one number of rank 1's gradient is NaN."""
     update, count = script.update, iter(range(1, 1000))
