@@ -1778,8 +1778,12 @@ def run_oracle(tasks: list[Task], args: Args) -> None:
             return [await play(run_solution, tasks[index], Episode(index), args)]
 
     async def check_mine() -> list[Group]:
-        async with asyncio.TaskGroup() as running:  # After a bug or Ctrl-C, it waits for the sandboxes to stop.
-            mine = [running.create_task(check(i)) for i in range(dist.get_rank(), len(tasks), dist.get_world_size())]
+        share = range(dist.get_rank(), len(tasks), dist.get_world_size())
+        try:
+            async with asyncio.TaskGroup() as running:  # After an error or Ctrl-C, it waits for the sandboxes to stop.
+                mine = [running.create_task(check(index)) for index in share]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
         return [checked.result() for checked in mine]
 
     groups = sorted(itertools.chain(*ranks.on_every_rank(lambda: asyncio.run(check_mine()))), key=lambda g: g[0].task)

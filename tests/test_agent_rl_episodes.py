@@ -17,7 +17,7 @@ import pytest
 from helpers import flags, read_jsonl, run, sandbox_processes, write_task
 
 import agent_rl as rl
-from common import sandbox
+from common import UserError, sandbox
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 
@@ -330,3 +330,12 @@ def test_a_bug_ends_the_oracle_while_another_sandbox_is_being_launched(tmp_path)
     words = flags(oracle=True, data=tmp_path / "tasks", output_dir=tmp_path / "run")
     result = subprocess.run([sys.executable, "-c", WITH_A_BUG, *words], capture_output=True, text=True, timeout=90)
     assert (result.returncode, "ZeroDivisionError" in result.stderr) == (1, True), result.stderr
+
+
+def test_a_task_spoilt_while_the_oracle_runs_gives_a_plain_error(tmp_path):
+    args = rl.Args(oracle=True, data=str(write_task(tmp_path / "task")), output_dir=str(tmp_path / "run"))
+    tasks = rl.load_tasks(args, held_out=False)
+    (tmp_path / "task/environment").mkdir(exist_ok=True)
+    (tmp_path / "task/environment/Dockerfile").write_text("FROM debian\nCOPY missing /app\n")
+    with pytest.raises(UserError, match="line 2"):
+        rl.run_oracle(tasks, args)
