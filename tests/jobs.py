@@ -68,15 +68,15 @@ def assert_as_if_unbroken(script, folder, unbroken):
 
 
 class Job:
-    """Two ranks that train, and any engine ranks. Each calls `prepare(script, rank)` first."""
+    """Two ranks that train, and any engine ranks. Each calls `before_import()`, and `prepare(script, rank)`, first."""
 
-    def __init__(self, script, settings, log, prepare=None, **variables):
+    def __init__(self, script, settings, log, prepare=None, before_import=None, trainers=2, **variables):
         listener = socket.create_server(("127.0.0.1", 0))
-        port, count = listener.getsockname()[1], 2 + settings.get("engine_ranks", 0)
+        port, count = listener.getsockname()[1], trainers + settings.get("engine_ranks", 0)
         self.store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
         variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
         variables = os.environ | variables | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
-        self.log, work = log, (script, flags(**settings), variables, log, prepare)
+        self.log, work = log, (script, flags(**settings), variables, log, prepare, before_import)
         log.write_text("")
         self.ranks = [CONTEXT.Process(target=be_a_rank, args=(rank, *work)) for rank in range(count)]
         for rank in self.ranks:
@@ -108,14 +108,14 @@ class Job:
         return [rank.exitcode for rank in self.ranks]
 
 
-def complete(script, settings, log, prepare=None, **variables):
+def complete(script, settings, log, prepare=None, **options):
     """Run a job to a good end, and return its output."""
-    with Job(script, settings, log, prepare, **variables) as job:
+    with Job(script, settings, log, prepare, **options) as job:
         assert not any(job.wait()), job.output
     return job.output
 
 
-def be_a_rank(rank, name, words, variables, log, prepare):
+def be_a_rank(rank, name, words, variables, log, prepare, before_import):
     os.environ.clear()
     os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank))
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -123,6 +123,8 @@ def be_a_rank(rank, name, words, variables, log, prepare):
         os.dup2(descriptor, stream)
     torch.set_num_threads(1)
     tqdm.set_lock(threading.RLock())  # Its own is a named semaphore, which a kill would leave behind.
+    if before_import:
+        before_import()
     script, sys.argv = importlib.import_module(name), [name, *words]
     if name == "trace_rl":
         script.grade = with_arbitrary_rewards(script.grade)
