@@ -7,8 +7,8 @@ groups to finish, and new weights reach the engines in the middle of their repli
     A_i  = r_i - the mean reward of the group's other episodes       (those lost to an outage are left out of both)
     loss = -mean over sampled tokens of  min(p / p_sampler, C) * A_i * log p       (no gradient through the weight)
 
-p_sampler is recorded as each token is drawn, so the weight is right however stale the token. An episode is one list
-of ids that only grows, and the trainer scores exactly the ids that the engine saw.
+p_sampler is recorded as each token is drawn, so the weight is right however stale the token. This is truncated
+importance sampling (tis). An episode is one list of ids that only grows, and the trainer scores exactly those ids.
 
 This follows a SkyRL run of OpenThoughts-Agent with Harbor's Terminus-2 agent. We differ in keeping ids rather than
 text, in correcting for staleness, and in delaying groups rather than dropping them; see docs/agent_rl.md.
@@ -39,8 +39,9 @@ import sys
 import threading
 import time
 import uuid
+import weakref
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -55,12 +56,14 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from common import UserError, pretrained, ranks, sandbox, stopping, storage
+from common import UserError, lockstep, pretrained, ranks, stopping, storage
 from common.checkpoint import RunStore
-from common.config import JsonObject, due_steps, is_interval, launch, require
-from common.logging import Logger, performance, say, warn
-from common.sandbox import Sandbox, SandboxBrokenError, SandboxError
-from common.tasks import Task, fingerprint, read_tasks
+from common.config import JsonObject, is_interval, launch, require
+from common.logging import Logger, performance, prefixed, say, show_example, warn
+from common.run import Export, Run, Schedule
+from envs import errors, sandbox, terminus
+from envs.interface import Environment, Result, Speaker
+from envs.tasks import Task
 
 if TYPE_CHECKING:  # Slow imports wait until they are needed, so that --help is quick.
     from transformers import PreTrainedConfig
@@ -284,42 +287,15 @@ class Args:
     """Seconds for which a failed upload is tried again, while training goes on."""
 
     def __post_init__(self) -> None:
-        sizes = "sandbox_cpus sandbox_memory_mb sandbox_storage_mb max_turns max_length max_new_tokens max_episodes"
-        sizes += " max_active max_batched_tokens batch_size epochs max_steps micro_batch_size shard_size eval_samples"
-        seconds = "agent_timeout eval_agent_timeout verifier_timeout sandbox_timeout engine_timeout collective_timeout"
-        scales = "tis_cap engine_memory_gib adam_epsilon log_every temperature"
-        require(self, f"{sizes} {seconds} {scales}", lambda x: 0 < x < math.inf, "above 0")
-        require(self, "max_grad_norm", lambda x: x > 0, "above 0")
-        rest = "top_k eval_temperature max_retries retry_wait retry_multiplier max_retry_wait engine_ranks"
-        rest += " max_staleness clip_epsilon clip_epsilon_high lr weight_decay seed keep_checkpoints logged_tasks"
-        require(self, rest, lambda x: 0 <= x < math.inf, "0 or more")
-        require(self, "warmup_ratio max_masked_share", lambda x: 0 <= x <= 1, "from 0 to 1")
-        require(self, "top_p", lambda x: 0 < x <= 1, "above 0 and at most 1")
-        require(self, "adam_beta1 adam_beta2", lambda x: 0 <= x < 1, "at least 0 and below 1")
-        require(self, "group_size min_group_size", lambda x: x >= 2, "at least 2, for rewards to be compared")
-        require(self, "min_group_size", lambda x: x <= self.group_size, "at most --group-size")
-        require(self, "max_groups", lambda x: 1 <= x / self.batch_size <= self.max_staleness + 1, "from B to (S + 1) B")
-        kinds = re.compile(r"local|docker|podman|harbor:.+")
-        require(self, "sandbox", lambda x: bool(kinds.fullmatch(x)), "local, docker, podman or harbor:TYPE")
-        treatments = ("mask", "zero", "passthrough")
-        require(self, "error_treatments", lambda x: all(t in treatments for t in x.values()), f"any of {treatments}")
-        require(self, "eval_every save_every", is_interval, "a whole number of steps, a share below 1, or epoch")
-        require(self, "s3_output", storage.is_s3, "an s3:// prefix")
-        require(self, "s3_timeout", lambda x: x >= 0, "0 or more")
-        require(self, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
-        if not self.sandbox.startswith("harbor:"):  # Whose providers bring error classes of their own.
-            names = *globals(), *dir(sandbox), *dir(builtins), *TREATMENTS
-            known = {name for name in names if name.endswith("Error")}
-            require(self, "error_treatments final_errors", lambda x: {*x} <= known, "known error classes")
-        if self.oracle and self.eval_only:
-            raise UserError("--oracle runs the tasks of --data, and does not go with --eval-only")
-        if (self.eval_data if self.eval_only else self.data) is None:
-            raise UserError("--eval-only needs --eval-data" if self.eval_only else "training and --oracle need --data")
-        if self.model is None and not self.oracle:
-            raise UserError("everything but --oracle needs --model")
+        check_settings(self)
 
 
-# ---- The method: advantages, the loss, and how far sampling may run ahead ----
+# ---- The method: what an episode is worth, advantages, the loss, and how far sampling may run ahead ----
+
+
+def make_environment(args: Args) -> Environment:
+    """Where episodes are played and graded. envs/interface.py says what another must offer."""
+    return terminus.Terminus(args, is_graded_anyway=functools.partial(passes_through, args=args))
 
 
 @dataclass
@@ -342,7 +318,25 @@ class Episode:
 Group = list[Episode]
 
 
-def leave_one_out(rewards: list[float | None], fewest: int) -> list[float]:  # [G] -> [G]
+# What an episode that ends in an error is worth, by the error's class. The others get --default-treatment.
+#   mask         Not the policy's doing: reward None, outside the baseline and the logged reward, with no gradient.
+#   zero         Reward 0 inside the baseline. Its tokens are discarded, so it only raises its siblings.
+#   passthrough  Graded anyway and trained as usual; with reward 0 if there can be no verdict.
+TREATMENTS: dict[str, Treatment] = {
+    "AgentEnvironmentTimeoutError": "mask",
+    "ConnectionError": "mask",  # A sandbox killed from outside is one.
+    "DaytonaError": "mask",
+    "EnvironmentStartError": "mask",
+    "NetworkError": "mask",
+    "RewardFileEmptyError": "mask",
+    "RewardFileNotFoundError": "mask",
+    "AgentTimeoutError": "zero",
+    "ContextLengthExceededError": "zero",
+    "SandboxBrokenError": "zero",
+}
+
+
+def leave_one_out_advantages(rewards: list[float | None], fewest: int) -> list[float]:  # [G] -> [G]
     """Each reward less the mean of the others. A masked episode neither gets an advantage nor affects one."""
     valid = [reward for reward in rewards if reward is not None]
     if len(valid) < fewest or min(valid) == max(valid):
@@ -350,24 +344,40 @@ def leave_one_out(rewards: list[float | None], fewest: int) -> list[float]:  # [
     return [0.0 if reward is None else reward - (sum(valid) - reward) / (len(valid) - 1) for reward in rewards]
 
 
-def token_losses(
-    logprobs: Tensor, old: Tensor, sampler: Tensor, advantages: Tensor, args: Args
-) -> tuple[Tensor, Tensor]:  # [N] each -> the losses, and whether the clip acted
-    """A batch makes one update, so `old` is `logprobs` detached. Only under `clip` is the clipped ratio not 1."""
+def set_advantages(groups: list[Group], step: int, args: Args) -> None:
+    for group in groups:
+        rewards = [episode.reward for episode in group]  # Shape them here: the logged success reads `episode.reward`.
+        advantages = leave_one_out_advantages(rewards, args.min_group_size)
+        if args.shuffle_rewards:
+            advantages = np.random.default_rng([args.seed, step, group[0].task]).permutation(advantages).tolist()
+        for episode, advantage in zip(group, advantages, strict=True):
+            episode.advantage = advantage
 
-    def ratio_of(new: Tensor, base: Tensor) -> Tensor:
-        return (new - base).clamp(-20, 20).exp()
+
+def has_gradient(episode: Episode) -> bool:
+    """Only these are computed. A new term of the loss that does not scale with the advantage must change this."""
+    return episode.advantage != 0 and len(episode.sampled) > 0
+
+
+def policy_losses(logprobs: Tensor, sampler: Tensor, advantages: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and whether a clip took its gradient away. [N] each."""
+    ratio = (logprobs - sampler).clamp(-20, 20).exp()  # p / p_sampler
+    log_p = logprobs - logprobs.detach() + 1  # Plus a constant, so that train/loss is minus the weighted advantage.
+    none_clipped = torch.zeros_like(logprobs, dtype=torch.bool)
+    if args.correction == "tis":
+        weight = ratio.detach().clamp(max=args.tis_cap)
+        return -weight * advantages * log_p, none_clipped
+    if args.correction == "none":
+        return -advantages * log_p, none_clipped
 
     low = 1 - args.clip_epsilon
     high = 1 + (args.clip_epsilon if args.clip_epsilon_high is None else args.clip_epsilon_high)
-    if args.correction == "rollout_is":
-        weight = ratio_of(logprobs.detach(), sampler)
-        inside = (low < weight) & (weight < high)
-        return -weight * inside * advantages * logprobs, ~inside
-    ratio = ratio_of(logprobs, sampler if args.correction == "clip" else old)
-    plain, clipped = ratio * advantages, ratio.clamp(low, high) * advantages
-    weight = ratio_of(old, sampler).clamp(max=args.tis_cap) if args.correction == "tis" else torch.ones_like(old)
-    return -weight * torch.minimum(plain, clipped), clipped < plain
+    if args.correction == "clip":  # PPO, with the sampler as the old policy.
+        plain = ratio * advantages
+        clipped = ratio.clamp(low, high) * advantages
+        return -torch.minimum(plain, clipped), clipped < plain
+    is_inside = (low < ratio) & (ratio < high)  # rollout_is: importance sampling, without the outliers.
+    return -ratio.detach() * is_inside * advantages * logprobs, ~is_inside
 
 
 def loss_weights(lengths: list[int], reduction: str) -> list[float]:  # [B G] -> [B G]
@@ -378,231 +388,466 @@ def loss_weights(lengths: list[int], reduction: str) -> list[float]:  # [B G] ->
 
 
 def capacity(step: int, accepted: int, running: int, args: Args) -> int:
-    """Groups that may start while `step` is being worked on: only as many as the next S + 1 steps will train on."""
+    """Groups that may start during `step`, with `accepted` finished so far: no more than step + S will train on."""
     most = args.max_groups or (args.max_staleness + 1) * args.batch_size
     return min(most - running, (args.max_staleness + step) * args.batch_size - accepted - running)
 
 
-def learning_rate(done: int, total: int, peak: float, warmup_ratio: float, schedule: str) -> float:
-    """The rate for the update that follows `done` others."""
-    warmup = math.ceil(warmup_ratio * total)
-    if done < warmup:
-        return peak * done / warmup
-    progress = (done - warmup) / (total - warmup)
-    return peak * {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[schedule]
+# ---- The training step and the loop ----
+
+ON_TERMINAL = ("*/reward", "*/success", "*/masked", "train/grad_norm", "perf/step_seconds")  # metrics.jsonl has all.
 
 
-# ---- The agent: what it is told, how its replies are read, and its terminal ----
+def learn(
+    policy: Any, optimizer: torch.optim.Optimizer, share: list[tuple[Episode, float]], args: Args, device: torch.device
+) -> tuple[dict[str, float], int]:
+    """One update, from this rank's episodes and `loss_weights`. Returns the metrics and the positions computed."""
+    sums = lockstep.Sums()
+    largest_gap = torch.zeros(1, device=device)
+    for first in range(0, len(share), args.micro_batch_size):  # As many on every rank.
+        episodes, weights = zip(*share[first : first + args.micro_batch_size], strict=True)
+        policy.set_requires_all_reduce(first + len(episodes) == len(share))  # HSDP's replicas talk only once a step.
+        logprobs = policy(episodes, args.temperature, device)  # [N] of the sampled tokens
+        sampler = per_token([episode.logprobs for episode in episodes], episodes, device)
+        advantages = per_token([episode.advantage for episode in episodes], episodes, device)
+        losses, is_clipped = policy_losses(logprobs, sampler, advantages, args)
+        loss = losses @ per_token(weights, episodes, device)
+        scaled = loss * dist.get_world_size()  # FSDP averages the ranks' gradients, and the shares must add.
+        scaled.backward()
 
-PROMPT = """\
-You are working in a Linux terminal, which you control by typing. Reply with one JSON object and nothing else:
+        gaps = (logprobs.detach() - sampler).abs()
+        largest_gap = torch.cat([largest_gap, gaps]).amax(0, keepdim=True)
+        sums.add(loss=loss, tokens=len(logprobs), clipped=is_clipped, logprob_gap=gaps)
+        sums.add(computed=sum(len(episode.tokens) for episode in episodes))
+    totals = sums.over_ranks()
+    dist.all_reduce(largest_gap, dist.ReduceOp.MAX)
+    outcome = update(optimizer, args.max_grad_norm, policy.parameters())  # Clip, step and zero the gradients.
 
-{{
-  "analysis": "What the screen shows, and what is left to do.",
-  "plan": "What you will type next, and why.",
-  "commands": [{{"keystrokes": "ls -l\\n", "duration": 0.5}}],
-  "task_complete": false
-}}
-
-- Keep the fields in this order. The list of commands may be empty.
-- Keystrokes are typed exactly as given, so end a shell command with \\n. Only the last command may lack it.
-- To press a key, give its tmux name alone, such as C-c, C-d, Escape or Up, and make it the last command.
-- After each command, its duration passes: seconds, up to 60. Nothing waits for a program, and nothing stops it. To
-  wait longer, send empty keystrokes.
-- Set task_complete to true when the task is done. You will be asked to confirm.
-
-Your task:
-{instruction}
-
-{terminal_state}
-"""
-SCREEN, NEW_OUTPUT = "Current Terminal Screen:", "New Terminal Output:"
-CONFIRM = "Is the task really done? It cannot be changed afterwards. To finish, set task_complete to true again."
-TOO_LONG = "Your reply ran past the token limit, so nothing was typed. Send a shorter one."
-REJECTED = "Nothing was typed, because {}. Reply with one JSON object in the required form."
-FAULTS = {
-    "no_object": "the reply holds no complete JSON object",
-    "invalid_json": "the reply is not valid JSON",
-    "missing_field": "analysis, plan or commands is missing",
-    "commands_type": "commands is not a list",
-    "bad_command": "a command is not an object with a keystrokes string",
-    "text_before": "there is text before the JSON object",
-    "text_after": "there is text after the JSON object",
-    "field_order": "the fields are not in the order analysis, plan, commands",
-    "field_type": "analysis or plan is not a string",
-    "complete_type": "task_complete is not true or false",
-    "duration_missing": "a command has no duration",
-    "duration_type": "a duration is not a number",
-    "unknown_command_field": "a command has a field other than keystrokes and duration",
-    "no_newline": "a command other than the last does not end with a newline",
-    "repaired": "the JSON had to be repaired",
-}
-
-
-class Reply(NamedTuple):
-    error: str | None = None  # This and the warnings are keys of FAULTS.
-    warnings: tuple[str, ...] = ()
-    commands: tuple[tuple[str, float], ...] = ()  # Keystrokes, seconds.
-    complete: bool = False
-
-
-def parse_reply(text: str, strict: bool) -> Reply:
-    reply = parse_object(text)
-    if strict or not reply.error:
-        return Reply(reply.warnings[0]) if strict and reply.warnings else reply
-    closed = text + "}" * (text.count("{") - text.count("}"))
-    shallow = (match[0] for match in re.finditer(r"\{(?:[^{}]++|\{[^{}]*+\})*+\}", text))  # Nested two deep at most.
-    for repair in (closed, next((part for part in shallow if as_json(part) is not None), "")):
-        if not (repaired := parse_object(repair)).error:
-            return repaired._replace(warnings=(*repaired.warnings, "repaired"))
-    return reply
-
-
-def parse_object(text: str) -> Reply:
-    if (span := first_object(text)) is None:
-        return Reply("no_object")
-    if (fields := as_json(text[span])) is None:
-        return Reply("invalid_json")
-    required = ["analysis", "plan", "commands"]
-    if not fields.keys() >= {*required}:
-        return Reply("missing_field")
-    if not isinstance(commands := fields["commands"], list):
-        return Reply("commands_type")
-    flag = fields.get("task_complete")
-    complete = flag.lower() in ("true", "1", "yes") if isinstance(flag, str) else bool(flag)
-    is_bad = not all(isinstance(command, dict) and isinstance(command.get("keystrokes"), str) for command in commands)
-    if is_bad and not complete:
-        return Reply("bad_command")
-    commands = [] if is_bad else commands
-    durations = [command.get("duration", 1.0) for command in commands]
-    valid = [isinstance(duration, float) and not math.isnan(duration) for duration in durations]
-    warnings = {
-        "text_before": text[: span.start].strip(),
-        "text_after": text[span.stop :].strip(),
-        "field_order": [name for name in fields if name in required] != required,
-        "field_type": not (isinstance(fields["analysis"], str) and isinstance(fields["plan"], str)),
-        "complete_type": not isinstance(flag, bool | str | None),
-        "bad_command": is_bad,
-        "duration_missing": any("duration" not in command for command in commands),
-        "duration_type": not all(valid),
-        "unknown_command_field": any(command.keys() - {"keystrokes", "duration"} for command in commands),
-        "no_newline": any(command["keystrokes"][-1:] not in ("", "\n") for command in commands[:-1]),
+    metrics = {
+        "loss": totals["loss"],
+        **outcome,
+        "lr": optimizer.param_groups[0]["lr"],
+        "tokens": int(totals["tokens"]),
     }
-    seconds = (duration if is_valid else 1.0 for duration, is_valid in zip(durations, valid, strict=True))
-    timed = zip((command["keystrokes"] for command in commands), seconds, strict=True)
-    return Reply(None, tuple(name for name, applies in warnings.items() if applies), tuple(timed), complete)
+    if totals["tokens"]:
+        metrics |= {name: totals[name] / totals["tokens"] for name in ("clipped", "logprob_gap")}
+        metrics["logprob_gap_max"] = largest_gap.item()
+    return metrics, int(totals["computed"])
 
 
-def first_object(text: str) -> slice | None:
-    """The first balanced pair of braces, passing over strings and escaped characters."""
-    depth = start = 0
-    for match in re.finditer(r'\\.|"(?:\\.|[^"\\])*+"?|[{}]', text, re.DOTALL):
-        if match[0] == "{":
-            depth, start = depth + 1, start if depth else match.start()
-        elif match[0] == "}" and depth and (depth := depth - 1) == 0:
-            return slice(start, match.end())
-    return None
+def train_step(
+    policy: Any, optimizer: torch.optim.Optimizer, groups: list[Group], step: int, args: Args, device: torch.device
+) -> tuple[dict[str, float], int]:
+    """Learn from B groups, which only rank 0 has; elsewhere `groups` is empty. Also returns the positions computed."""
+    set_advantages(groups, step, args)
+    share = scatter(share_among_ranks(groups, args))
+    learnt, computed = learn(policy, optimizer, share, args, device)
+    return prefixed("train", summary(groups) | learnt | staleness(groups, step, args)), computed
 
 
-def as_json(text: str) -> Any:
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(text, parse_int=float)
-
-
-def shortened(text: str, most_bytes: int = 10_000) -> str:
-    if len(data := text.encode()) <= most_bytes:
-        return text
-    head, tail = (part.decode(errors="ignore") for part in (data[: most_bytes // 2], data[-(most_bytes // 2) :]))
-    return f"{head}\n[... {len(data) - len((head + tail).encode())} bytes left out ...]\n{tail}"
-
-
-class Terminal:
-    """One tmux pane, which lives as long as its sandbox or until the agent leaves the shell."""
-
-    TMUX, ROWS = f"tmux -u -f /dev/null -S {sandbox.CONTROL}/tmux", 40
-    KEYS = "Enter|Escape|B?Tab|B?Space|Up|Down|Left|Right|Home|End|IC|DC|Insert|Delete|[NP]Page|Page(Up|Down)|Pg(Up|Dn)"
-    KEY_NAME = re.compile(rf"([CMS]-)*({KEYS}|F[1-9]|F1[0-2])|([CM]-)+[\w@\[\]\\^]", re.ASCII)
-
-    def __init__(self, box: Sandbox) -> None:
-        self.box, self.previous, self.is_open = box, "", True
-
-    async def open(self) -> None:
-        options = r"set -g history-limit 10000 \; set -g default-terminal xterm-256color \; set -g status off"
-        start = rf"{self.TMUX} {options} \; new-session -d -x 160 -y {self.ROWS} bash --login || exit"
-        wait = f"for _ in {{1..200}}; do [[ $({self.TMUX} capture-pane -p) ]] && break; sleep 0.05; done"  # A prompt.
-        if (outcome := await self.box.exec(f"{start}; {wait}")).exit_code != 0:
-            raise sandbox.EnvironmentStartError(f"tmux did not start: {sandbox.last_words(outcome.stdout)}")
-
-    async def type(self, keys: str) -> None:
-        if self.KEY_NAME.fullmatch(keys):
-            await self.tmux(f"send-keys '{keys}'")
-        elif keys:  # Pasted, since send-keys fails on long text or a leading dash, and swallows a last semicolon.
-            await self.tmux(r"load-buffer - \; paste-buffer -d -r", keys.encode(errors="replace"))
-
-    async def observe(self) -> str:
-        """What is new since the last look, from the line where that ended; or, if that cannot be told, the screen."""
-        whole = await self.tmux("capture-pane -p -S -")
-        before, self.previous = self.previous, whole.strip()
-        if before and (new := whole.partition(before)[2].rstrip()):
-            return shortened(f"{NEW_OUTPUT}\n" + before.rpartition("\n")[2] + new)
-        return shortened(f"{SCREEN}\n" + "\n".join(whole.split("\n")[-self.ROWS - 1 :]).rstrip())
-
-    async def tmux(self, command: str, stdin: bytes = b"") -> str:
-        tmux = f"timeout -s KILL {self.box.patience / 2} {self.TMUX}"  # If the agent freezes it, that is no outage.
-        if (outcome := await self.box.exec(f"{tmux} {command}", stdin=stdin)).exit_code != 0:
-            if (await self.box.exec(f"{tmux} has-session")).exit_code == 0:
-                raise SandboxBrokenError(f"tmux {command}: {sandbox.last_words(outcome.stdout)}")
-            self.is_open = False
-        return outcome.stdout.decode(errors="replace")
-
-
-# Takes the next user message. Gives the reply to parse, or None if it ran past the token limit.
-Speaker = Callable[[str], Awaitable[str | None]]
-
-
-async def act(
-    speak: Speaker,
-    box: Sandbox,
-    template: str,
-    episode: Episode,
+def train(
+    store: RunStore,
+    worker: Worker | None,
+    roles: Roles,
+    chat: Chat,
+    tasks: dict[str, list[Task]],
+    total: int,
     args: Args,
-    clock: Callable[[], float] = time.monotonic,
+    device: torch.device,
 ) -> None:
-    """The Terminus-2 protocol. It ends when the agent has confirmed that it is done, or left, or has no turns left."""
-    await (terminal := Terminal(box)).open()
-    deadline, is_confirming = clock() + box.task.agent_seconds, False
+    """All that a trainer rank does. Meanwhile the engines play episodes, as many as `capacity` allows."""
+    hub = open_hub(args)
+    folder = storage.fetch_model(str(args.model))
+    policy = load_policy(folder, args, device)
+    optimizer = make_optimizer(policy, args)
+    trained = nn.Parameter(torch.zeros(len(tasks["train"]), dtype=torch.bool), requires_grad=False)  # In this epoch.
+    schedule = Schedule(total, steps_per_epoch=max(1, len(trained) // args.batch_size))
+    run = start_run(store, policy, optimizer, trained, folder, chat, tasks, schedule, hub, args, device)  # Or resume.
+    evaluations = schedule.due(args.eval_every, args.eval_at_start)
+    rollouts = Rollouts(policy.lm, worker, roles, args, device)
+    rollouts.publish(run.done, tasks_to_admit(run.done, total, trained, args))  # The weights, and the tasks to play.
 
-    async def in_time(work: Awaitable[Any]) -> Any:  # Not around the sandbox's calls: if those hang, it is an outage.
-        future = asyncio.ensure_future(work)
+    for step in run.steps:
+        if step > 0:  # Step 0 trains nothing: it is the model as it came.
+            begin_step(step, total, optimizer, args)  # The learning rate and the seed.
+            groups = rollouts.collect("train", args.batch_size)  # The first B to finish. A signal cuts the wait short.
+            run.stop_if_asked(first=rollouts.close)
+            metrics, computed = train_step(policy, optimizer, groups, step, args, device)
+            run.report(metrics | rollouts.performance(computed))
+            rollouts.publish(step, advance_epoch(trained, groups, step, schedule, args))
+            run.report(
+                {"perf/publish_seconds": rollouts.publish_seconds, "train/epoch": step / schedule.steps_per_epoch}
+            )
+            run.report({}, readable(groups, tasks["train"], "train", args.logged_tasks))
+        if tasks["eval"] and step in evaluations:
+            groups = rollouts.collect("eval", len(tasks["eval"]))
+            run.report(prefixed("eval", summary(groups)), readable(groups, tasks["eval"], "eval", len(groups)))
+        run.end_step(step)  # Log, and save if it is due.
+    rollouts.close()
+    run.finish()  # Export, and wait for the uploads.
+
+
+def main(args: Args) -> None:
+    device = init_distributed(args.collective_timeout)
+    tasks = read_tasks_of(make_environment(args), args)  # By split. Any fault is found before weights are fetched.
+    if args.oracle:
+        return None if args.dry_run else run_oracle(tasks["train"], args)
+    folder = storage.fetch_model(str(args.model), weights=False)
+    chat = Chat(folder, args)  # Messages to ids.
+    total = count_steps(chat, tasks, args)
+    if args.dry_run:
+        return None
+
+    roles = Roles(args)  # The last --engine-ranks ranks play and the others train; with 0, each does both in turn.
+    store = RunStore(args) if roles.is_trainer else None  # Claims the output folder.
+    with worker_of(roles, folder, chat, tasks, args) as worker:
+        if store is not None:
+            train(store, worker, roles, chat, tasks, total, args, device)
+        elif worker is not None:
+            serve_as_engine(worker, roles)
+
+
+# ======================================================================================================================
+# That is the whole method. Below is its machinery.
+# ======================================================================================================================
+
+
+# ---- Before the first step: the settings, the inputs and the run's folder ----
+
+
+def check_settings(args: Args) -> None:
+    sizes = "sandbox_cpus sandbox_memory_mb sandbox_storage_mb max_turns max_length max_new_tokens max_episodes"
+    sizes += " max_active max_batched_tokens batch_size epochs max_steps micro_batch_size shard_size eval_samples"
+    seconds = "agent_timeout eval_agent_timeout verifier_timeout sandbox_timeout engine_timeout collective_timeout"
+    scales = "tis_cap engine_memory_gib adam_epsilon log_every temperature"
+    require(args, f"{sizes} {seconds} {scales}", lambda x: 0 < x < math.inf, "above 0")
+    require(args, "max_grad_norm", lambda x: x > 0, "above 0")
+    rest = "top_k eval_temperature max_retries retry_wait retry_multiplier max_retry_wait engine_ranks"
+    rest += " max_staleness clip_epsilon clip_epsilon_high lr weight_decay seed keep_checkpoints logged_tasks"
+    require(args, rest, lambda x: 0 <= x < math.inf, "0 or more")
+    require(args, "warmup_ratio max_masked_share", lambda x: 0 <= x <= 1, "from 0 to 1")
+    require(args, "top_p", lambda x: 0 < x <= 1, "above 0 and at most 1")
+    require(args, "adam_beta1 adam_beta2", lambda x: 0 <= x < 1, "at least 0 and below 1")
+    require(args, "group_size min_group_size", lambda x: x >= 2, "at least 2, for rewards to be compared")
+    require(args, "min_group_size", lambda x: x <= args.group_size, "at most --group-size")
+    require(args, "max_groups", lambda x: 1 <= x / args.batch_size <= args.max_staleness + 1, "from B to (S + 1) B")
+    kinds = re.compile(r"local|docker|podman|harbor:.+")
+    require(args, "sandbox", lambda x: bool(kinds.fullmatch(x)), "local, docker, podman or harbor:TYPE")
+    treatments = ("mask", "zero", "passthrough")
+    require(args, "error_treatments", lambda x: all(t in treatments for t in x.values()), f"any of {treatments}")
+    require(args, "eval_every save_every", is_interval, "a whole number of steps, a share below 1, or epoch")
+    require(args, "s3_output", storage.is_s3, "an s3:// prefix")
+    require(args, "s3_timeout", lambda x: x >= 0, "0 or more")
+    require(args, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
+    if not args.sandbox.startswith("harbor:"):  # Whose providers bring error classes of their own.
+        names = *globals(), *dir(errors), *dir(builtins), *TREATMENTS
+        known = {name for name in names if name.endswith("Error")}
+        require(args, "error_treatments final_errors", lambda x: {*x} <= known, "known error classes")
+    if args.oracle and args.eval_only:
+        raise UserError("--oracle runs the tasks of --data, and does not go with --eval-only")
+    if args.eval_only and args.eval_data is None:
+        raise UserError("--eval-only needs --eval-data")
+    if not args.eval_only and args.data is None:
+        raise UserError("training and --oracle need --data")
+    if args.model is None and not args.oracle:
+        raise UserError("everything but --oracle needs --model")
+
+
+def read_tasks_of(environment: Environment, args: Args) -> dict[str, list[Task]]:
+    """The "train" and "eval" tasks, once the ranks that will play them are known to be able to. Collective."""
+    held_out = environment.read_tasks(held_out=True) if args.eval_data and not args.oracle else []
+    training = [] if args.eval_only else environment.read_tasks(held_out=False)
+    if args.sandbox == "local" and isinstance(environment, terminus.Terminus):
+        warn("the local sandbox ignores FROM and has no network: tasks get this machine's programs, and RAM as disk")
+    first_player = dist.get_world_size() - args.engine_ranks if args.engine_ranks else 0
+    will_play = args.oracle or (not args.dry_run and dist.get_rank() >= first_player)
+    ranks.on_every_rank(lambda: environment.check_host((training or held_out)[0]) if will_play else None)
+    return {"eval": held_out, "train": training}
+
+
+def count_steps(chat: Chat, tasks: dict[str, list[Task]], args: Args) -> int:
+    """Also check that every task's first prompt fits, and show one."""
+    steps_per_epoch, left_out = divmod(len(tasks["train"]), args.batch_size)
+    if steps_per_epoch == 0 and not args.eval_only:
+        raise UserError(f"{args.data} has {left_out} tasks, fewer than --batch-size {args.batch_size}")
+    total = 0 if args.eval_only else args.max_steps or args.epochs * steps_per_epoch
+    for task in itertools.chain(*tasks.values()):
+        length = len(chat.opening(task))
+        if length >= chat.max_length:
+            raise UserError(f"{task.path}: its first prompt has {length:,} tokens; --max-length is {chat.max_length}")
+
+    prompt = chat.opening((tasks["train"] or tasks["eval"])[0])
+    say(f"--- the first prompt, of {len(prompt)} tokens before the screen ---")
+    show_example(f"{chat.tokenizer.decode(prompt)}⟦…⟧")
+    engine = "vLLM" if uses_vllm(args) else "transformers"
+    say(f"{total} steps, {steps_per_epoch} to an epoch, which leaves out {left_out} tasks; sampling with {engine}")
+    return total
+
+
+def open_hub(args: Args) -> storage.HubUploads | None:
+    """On rank 0, if exports go there. Collective, so that a token without the rights stops every rank."""
+    opened: list[storage.HubUploads] = []
+    if args.hub_repo and not args.eval_only:
+        ranks.once(lambda: opened.append(storage.HubUploads(str(args.hub_repo), args.hub_branch, args.hub_private)))
+    return opened[0] if opened else None
+
+
+def start_run(
+    store: RunStore,
+    policy: Any,
+    optimizer: torch.optim.Optimizer,
+    trained: nn.Parameter,
+    folder: Path,
+    chat: Chat,
+    tasks: dict[str, list[Task]],
+    schedule: Schedule,
+    hub: storage.HubUploads | None,
+    args: Args,
+    device: torch.device,
+) -> Run:
+    """Say what a checkpoint holds, what a resume must not change, and what is exported."""
+
+    def digest(text: str) -> str:
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    state = nn.ModuleDict({"policy": policy})
+    state.trained = trained  # Beside the weights, so that both are saved or neither.
+    identity = {
+        "model": pretrained.fingerprint(folder),
+        "data": digest(json.dumps([(task.path, task.instruction) for task in tasks["train"]])),
+        "batch_size": args.batch_size,
+        "seed": args.seed,
+    }
+    for split, its_tasks in tasks.items():
+        fingerprint_of_files = functools.partial(chat.environment.fingerprint, its_tasks)
+        store.inputs[f"the {split} tasks' files"] = ranks.once(fingerprint_of_files)
+    store.inputs["the templates"] = digest(chat.template + chat.first + chat.later)
+    policy.lm.generation_config.eos_token_id = sorted(chat.stops)
+    export = Export(policy, chat.tokenizer, compute_dtype(args, device), hub)
+    return Run(store, args, schedule, identity, export, ON_TERMINAL, state=state, optimizer=optimizer)
+
+
+# ---- Batches, epochs and what is logged ----
+
+FILLER = Episode(-1, tokens=np.zeros(1, np.int32))  # One token, nothing trained.
+
+
+def share_among_ranks(groups: list[Group], args: Args) -> list[list[tuple[Episode, float]]]:
+    """For each rank, equally many episodes, each with its tokens' weight. Those with no gradient count only in that."""
+    episodes = list(itertools.chain(*groups))
+    weights = loss_weights([len(episode.sampled) for episode in episodes], args.loss_reduction)
+    useful = [
+        (dataclasses.replace(episode, messages=[]), weight)
+        for episode, weight in zip(episodes, weights, strict=True)
+        if has_gradient(episode)
+    ]
+    useful.sort(key=lambda pair: -len(pair[0].tokens))  # So that the ranks finish together.
+    shares = [useful[rank :: dist.get_world_size()] for rank in range(dist.get_world_size())]
+    passes = max(1, len(shares[0]))
+    return [share + [(FILLER, 0.0)] * (passes - len(share)) for share in shares]
+
+
+def scatter(shares: list[Any]) -> Any:
+    """Each rank gets its own one of rank 0's `shares`."""
+    received: list[Any] = [None]
+    dist.scatter_object_list(received, shares if dist.get_rank() == 0 else None, group=ranks.patient_group())
+    return received[0]
+
+
+def per_token(values: Sequence[Any], episodes: Sequence[Episode], device: torch.device) -> Tensor:  # -> [N]
+    """From one value for each episode: a number for all its sampled tokens, or an array with one for each."""
+    parts = [np.broadcast_to(value, len(episode.sampled)) for value, episode in zip(values, episodes, strict=True)]
+    return torch.from_numpy(np.concatenate(parts)).to(device, torch.float32)
+
+
+@functools.lru_cache(maxsize=1)
+def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(count)  # The generator that numpy promises not to change.
+
+
+def tasks_to_admit(done: int, total: int, trained: Tensor, args: Args) -> list[int]:
+    """What is left of the epoch after `done` steps, and no more than the run will train on. None is ever dropped."""
+    if done >= total:
+        return []
+    steps_per_epoch = len(trained) // args.batch_size
+    order = shuffled(len(trained), args.seed, done // steps_per_epoch)[: steps_per_epoch * args.batch_size]
+    untrained = order[~trained.numpy()[order]]
+    return untrained[: (total - done) * args.batch_size].tolist()
+
+
+def advance_epoch(trained: Tensor, groups: list[Group], step: int, schedule: Schedule, args: Args) -> list[int]:
+    """Mark this step's tasks as trained, on every rank. At an epoch's end, returns the next epoch's."""
+    finished = ranks.once(lambda: [group[0].task for group in groups])  # A broadcast from rank 0.
+    trained[finished] = True
+    if step % schedule.steps_per_epoch:
+        return []
+    trained.zero_()  # No episode is under way, since only whole batches were admitted.
+    return tasks_to_admit(step, schedule.total, trained, args)
+
+
+def summary(groups: list[Group]) -> dict[str, float]:
+    """Masked episodes are left out of the rewards, so that an outage does not look like a worse policy."""
+    episodes = list(itertools.chain(*groups))
+    unmasked = ([episode.reward for episode in group if episode.reward is not None] for group in groups)
+    rewards = [of_group for of_group in unmasked if of_group]
+    turns = sum(len(episode.versions) for episode in episodes)
+    columns: dict[str, list[Any]] = {
+        "reward": list(itertools.chain(*rewards)),
+        "success": [reward >= 1 for reward in itertools.chain(*rewards)],
+        "pass_at_group": [max(group) >= 1 for group in rewards],
+        "flat_groups": [min(group) == max(group) for group in rewards],
+        "masked": [episode.reward is None for episode in episodes],
+        "retries": [episode.retries for episode in episodes],
+        "turns": [len(episode.versions) for episode in episodes if turns],
+        "length": [len(episode.tokens) for episode in episodes if turns],
+        "parse_errors": [sum(episode.parse_errors for episode in episodes) / turns] if turns else [],
+    }
+    failures = Counter(f"errors/{episode.error}" for episode in episodes if episode.error)
+    return {name: sum(values) / len(values) for name, values in columns.items() if values} | failures
+
+
+def staleness(groups: list[Group], step: int, args: Args) -> dict[str, float]:
+    """A group is as old as its first sampled token, however long it queued before that."""
+    current = step - 1  # Updates behind the weights that this step starts from.
+    ages = []
+    for group in groups:
+        first_versions = [episode.versions[0][0] for episode in group if episode.versions]
+        ages.append(current - min(first_versions, default=current))
+    replies = [reply for group in groups for episode in group for reply in episode.versions]
+    return {
+        "spanning_replies": sum(first != last for first, last in replies),
+        "staleness": sum(ages) / args.batch_size,
+        "staleness_max": max(ages, default=0),
+    }
+
+
+def readable(groups: list[Group], tasks: list[Task], split: str, in_full: int) -> list[dict[str, Any]]:
+    """A record of each episode, with the messages of the first few groups. Warns of the masked ones, by task."""
+    records = [
+        {
+            "split": split,
+            "task": tasks[episode.task].name,
+            "path": tasks[episode.task].path,
+            "reward": episode.reward,
+            "error": episode.error,
+            "note": episode.note,
+            "advantage": episode.advantage,
+            "versions": episode.versions,
+            "messages": episode.messages if index < in_full else [],
+        }
+        for index, group in enumerate(groups)
+        for episode in group
+    ]
+    masked = Counter(f"{record['path']} ({record['error']})" for record in records if record["reward"] is None)
+    if masked:
+        warn("masked: " + ", ".join(f"{count} of {what}" for what, count in masked.most_common(10)))
+    return records
+
+
+# ---- Playing an episode: errors, retries and the oracle ----
+
+
+def classify(error: BaseException, args: Args) -> tuple[Treatment, bool]:
+    """The treatment of the error's nearest listed class, or else of its cause's; and whether to try again."""
+    names = [kind.__name__ for link in (error, error.__cause__) for kind in type(link).__mro__]
+    treatments = TREATMENTS | args.error_treatments
+    treatment = next((treatments[name] for name in names if name in treatments), args.default_treatment)
+    return treatment, not {*names} & {*args.final_errors}
+
+
+def passes_through(error: BaseException, args: Args) -> bool:
+    treatment, _ = classify(error, args)
+    return treatment == "passthrough"
+
+
+def retry_delay(retries: int, args: Args) -> float:
+    return min(args.retry_wait * args.retry_multiplier**retries, args.max_retry_wait)
+
+
+async def with_retries(
+    attempt: Callable[[Episode], Awaitable[Result]], task: Task, blank: Episode, args: Args
+) -> Episode:
+    """Play until an attempt stands, and treat its error. Only an EpisodeError is caught: our own bugs end the run."""
+    for retries in itertools.count():
+        episode = Episode(blank.task, blank.split, retries=retries)
         try:
-            while not future.done():
-                if (left := deadline - clock()) <= 0:
-                    raise AgentTimeoutError(f"not done after {box.task.agent_seconds:g} s")
-                await asyncio.wait([future], timeout=max(left, 0.1))
-            return future.result()
-        finally:
-            future.cancel()
+            result = await attempt(episode)
+        except errors.EpisodeError as error:
+            result = Result(errors=[error])
+        episode.parse_errors += result.parse_errors
+        if not result.errors:
+            if result.reward is None or not math.isfinite(result.reward):
+                raise UserError(f"{task.path}: the environment gave no error, and the reward {result.reward}")
+            episode.reward = float(result.reward)
+            episode.note = result.note
+            return episode
 
-    message = template.format(instruction=box.task.instruction, terminal_state=await terminal.observe())
-    for _ in range(args.max_turns or sys.maxsize):
-        if (text := await in_time(speak(message))) is None:
-            message = TOO_LONG
-            continue
-        if (reply := parse_reply(text, args.strict_parser)).error:
-            message, episode.parse_errors = REJECTED.format(FAULTS[str(reply.error)]), episode.parse_errors + 1
-            continue
-        for keys, seconds in reply.commands:
-            until = time.monotonic() + min(seconds, 60)
-            await terminal.type(keys)
-            if not terminal.is_open:
-                return
-            await in_time(asyncio.sleep(max(0, until - time.monotonic())))
-        if reply.complete and is_confirming:
-            return
-        is_confirming, warnings = reply.complete, "".join(f"Warning: {FAULTS[name]}.\n" for name in reply.warnings)
-        message = warnings + await terminal.observe() + (f"\n\n{CONFIRM}" if is_confirming else "")
-        if not terminal.is_open:
-            return
+        # If the agent failed and then the grading did, the agent's error stands, unless the other was an outage.
+        _, is_outage = classify(result.errors[-1], args)
+        failure = result.errors[-1] if is_outage else result.errors[0]
+        treatment, is_retried = classify(failure, args)
+        if not is_retried or retries == args.max_retries:
+            break
+        if retries == 0:
+            warn(f"{task.path} will be retried after {type(failure).__name__}: {failure}")
+        await asyncio.sleep(retry_delay(retries, args))
+
+    is_wrapped = type(failure) is errors.SandboxError and failure.__cause__  # A cloud provider's own error.
+    episode.error = type(failure.__cause__ if is_wrapped else failure).__name__
+    episode.note = str(failure)
+    if treatment == "passthrough":
+        episode.reward = result.reward or 0.0
+    else:
+        episode.reward = None if treatment == "mask" else 0.0
+        episode.sampled = episode.sampled[:0]
+        episode.logprobs = episode.logprobs[:0]
+    return episode
+
+
+Player = Callable[[sandbox.Sandbox, Episode], Awaitable[None]]
+
+
+async def play(player: Player, task: Task, blank: Episode, args: Args) -> Episode:
+    """A Harbor task, with someone other than the policy in its sandbox: the oracle, or an expert."""
+    is_graded_anyway = functools.partial(passes_through, args=args)
+
+    async def attempt(episode: Episode) -> Result:
+        return await terminus.in_sandbox(lambda box, _: player(box, episode), task, args, is_graded_anyway)
+
+    return await with_retries(attempt, task, blank, args)
+
+
+def run_oracle(tasks: list[Task], args: Args) -> None:
+    """Each rank checks its share of the tasks."""
+    store = RunStore(args)
+    logger = Logger(args, total_steps=0)
+    slots = asyncio.Semaphore(math.ceil(args.max_episodes / dist.get_world_size()))
+
+    async def check(index: int) -> Group:
+        if not (tasks[index].folder / "solution/solve.sh").is_file():
+            return [Episode(index, error="SolutionNotFoundError", note="the task has no solution/solve.sh")]
+        async with slots:
+            return [await play(terminus.run_solution, tasks[index], Episode(index), args)]
+
+    async def check_mine() -> list[Group]:
+        share = range(dist.get_rank(), len(tasks), dist.get_world_size())
+        try:
+            async with asyncio.TaskGroup() as running:  # After an error or Ctrl-C, it waits for the sandboxes to stop.
+                mine = [running.create_task(check(index)) for index in share]
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from group.exceptions[0].__cause__
+        return [checked.result() for checked in mine]
+
+    shares = ranks.on_every_rank(lambda: asyncio.run(check_mine()))
+    groups = sorted(itertools.chain(*shares), key=lambda group: group[0].task)
+    logger.samples(0, readable(groups, tasks, "oracle", len(groups)))
+    logger.log(0, prefixed("eval", summary(groups)))
+    unsolved = [episode for (episode,) in groups if (episode.reward or 0) < 1]
+    for episode in unsolved:
+        warn(f"{tasks[episode.task].path}: {episode.error or f'reward {episode.reward}'}: {episode.note!r}")
+    say(f"{len(tasks) - len(unsolved)} of {len(tasks)} reference solutions pass")
+    logger.close()
+    store.close()
 
 
 # ---- Tokens: ids go in and ids come out. Text is decoded only to be parsed ----
@@ -612,13 +857,20 @@ class Chat:
     """What the model's template puts around a user message, learnt once from a made-up conversation."""
 
     def __init__(self, folder: Path, args: Args) -> None:
-        self.tokenizer, self.prefix = pretrained.load_tokenizer(folder, args.chat_template), args.response_prefix
-        self.template, context = read_prompt_template(args), load_config(folder).max_position_embeddings
-        if (length := args.max_length or min(context, 32768)) > context:
-            raise UserError(f"--max-length {length} is more than the model's context of {context}")
-        self.max_length, added = length, self.tokenizer.added_tokens_decoder
-        # Not only the special ones: Qwen's <think> and <tool_call> are not marked as such.
-        self.controls = {i: t.content for i, t in added.items() if t.special or re.fullmatch(r"<.+>|\[.+\]", t.content)}
+        self.tokenizer = pretrained.load_tokenizer(folder, args.chat_template)
+        self.environment = make_environment(args)
+        self.template = terminus.read_prompt_template(args)
+        self.prefix = args.response_prefix
+        context = load_config(folder).max_position_embeddings
+        self.max_length = args.max_length or min(context, 32768)
+        if self.max_length > context:
+            raise UserError(f"--max-length {self.max_length} is more than the model's context of {context}")
+        # By id. Not only the special ones: Qwen's <think> and <tool_call> are not marked as such.
+        self.controls = {
+            token_id: token.content
+            for token_id, token in self.tokenizer.added_tokens_decoder.items()
+            if token.special or re.fullmatch(r"<.+>|\[.+\]", token.content)
+        }
 
         def render(*contents: str) -> str:
             messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
@@ -628,12 +880,14 @@ class Chat:
             except Exception as error:  # A template is a program, and may raise anything.
                 raise UserError(f"the chat template failed (--chat-template FILE replaces it): {error}") from error
 
-        self.first, self.later = render("USERTEXT"), render("Hi", "REPLYTEXT", "USERTEXT").partition("REPLYTEXT")[2]
-        ends = [(self.later.index(token), i) for i, token in self.controls.items() if token in self.later]
-        if not ends or self.first.count("USERTEXT") != 1 or self.later.count("USERTEXT") != 1:
+        self.first = render("USERTEXT")  # The text around the first user message, ...
+        after_reply = render("Hi", "REPLYTEXT", "USERTEXT").partition("REPLYTEXT")[2]
+        ends = [(after_reply.index(token), i) for i, token in self.controls.items() if token in after_reply]
+        if not ends or self.first.count("USERTEXT") != 1 or after_reply.count("USERTEXT") != 1:
             raise UserError("the chat template must show each message once, and end a reply with a special token")
         at, self.end_of_turn = min(ends)
-        self.later, generation = self.later[at:], folder / "generation_config.json"
+        self.later = after_reply[at:]  # ... and around a later one, from the token that ends the reply before it.
+        generation = folder / "generation_config.json"
         listed: Any = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
         self.stops = {self.end_of_turn, self.tokenizer.eos_token_id, *np.ravel(listed).tolist()} - {None}
         opening = self.first.partition("USERTEXT")[2]
@@ -656,8 +910,8 @@ class Chat:
         return ids[1:] if last_token == self.end_of_turn else ids  # A reply that was cut off gets its end from us.
 
     def opening(self, task: Task) -> list[int]:
-        """A task's first prompt, as if the screen were blank."""
-        return self.user_turn(self.template.format(instruction=task.instruction, terminal_state=SCREEN).strip(), None)
+        """A task's first prompt, as far as it is known before the episode."""
+        return self.user_turn(self.environment.first_message(task).strip(), None)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -665,18 +919,6 @@ class Chat:
     def without_reasoning(self, reply: str) -> str:
         is_reasoning = self.opens_reasoning or reply.lstrip().startswith("<think>")
         return reply.partition("</think>")[2] if is_reasoning else reply
-
-
-def read_prompt_template(args: Args) -> str:
-    try:
-        path = args.prompt_template and Path(args.prompt_template).expanduser()
-        template = path.read_text(encoding="utf-8-sig") if path else PROMPT
-        filled = template.format(instruction="\0", terminal_state="\1")
-    except (OSError, ValueError, LookupError, AttributeError) as error:
-        raise UserError(f"--prompt-template {args.prompt_template} (are its braces doubled?): {error!r}") from error
-    if not ("\0" in filled and "\1" in filled):
-        raise UserError(f"--prompt-template {args.prompt_template} needs both {{instruction}} and {{terminal_state}}")
-    return template
 
 
 @dataclass(eq=False)
@@ -698,13 +940,21 @@ def speaker(episode: Episode, chat: Chat, submit: Callable[[Request], None], arg
         temperature = args.eval_temperature
 
     async def speak(message: str) -> str | None:
-        episode.messages.append({"role": "user", "content": (message := message.strip())})
+        message = message.strip()
+        episode.messages.append({"role": "user", "content": message})
         prompt = episode.tokens.tolist()
         prompt += chat.user_turn(message, prompt[-1] if prompt else None)
-        if (start := len(prompt)) >= chat.max_length:
-            raise ContextLengthExceededError(f"{start} tokens leave no room for a reply within {chat.max_length}")
-        submit(request := Request(prompt, min(args.max_new_tokens, chat.max_length - start), temperature))
+        start = len(prompt)  # Of the reply.
+        room = chat.max_length - start
+        if room <= 0:
+            raise errors.ContextLengthExceededError(
+                f"{start} tokens leave no room for a reply within {chat.max_length}"
+            )
+
+        request = Request(prompt, min(args.max_new_tokens, room), temperature)
+        submit(request)
         await asyncio.wrap_future(request.done)
+
         episode.tokens = np.array(request.tokens, np.int32)
         episode.sampled = np.append(episode.sampled, np.arange(start, len(request.tokens), dtype=np.int32))
         episode.logprobs = np.append(episode.logprobs, np.array(request.logprobs, np.float32))
@@ -715,144 +965,6 @@ def speaker(episode: Episode, chat: Chat, submit: Callable[[Request], None], arg
         return chat.without_reasoning(text) if is_whole else None
 
     return speak
-
-
-# ---- Rewards and failures ----
-
-
-class AgentTimeoutError(SandboxError): ...
-
-
-class ContextLengthExceededError(SandboxError): ...
-
-
-class VerifierTimeoutError(SandboxError): ...
-
-
-class RewardFileNotFoundError(SandboxError): ...
-
-
-class RewardFileEmptyError(SandboxError): ...
-
-
-class VerifierOutputParseError(SandboxError): ...
-
-
-# mask         Not the policy's doing: outside the baseline and the logged reward, with no gradient.
-# zero         Reward 0 inside the baseline. Its tokens are discarded, so it only raises its siblings.
-# passthrough  Verified anyway and trained as usual; with reward 0 if there can be no verdict.
-TREATMENTS: dict[str, Treatment] = {
-    "AgentEnvironmentTimeoutError": "mask",
-    "ConnectionError": "mask",  # A sandbox killed from outside is one.
-    "DaytonaError": "mask",
-    "EnvironmentStartError": "mask",
-    "NetworkError": "mask",
-    "RewardFileEmptyError": "mask",
-    "RewardFileNotFoundError": "mask",
-    "AgentTimeoutError": "zero",
-    "ContextLengthExceededError": "zero",
-    "SandboxBrokenError": "zero",
-}
-
-
-def classify(error: BaseException, args: Args) -> tuple[Treatment, bool]:
-    """The treatment of the error's nearest listed class, or else of its cause's; and whether to try again."""
-    names = [kind.__name__ for link in (error, error.__cause__) for kind in type(link).__mro__]
-    treatments = TREATMENTS | args.error_treatments
-    treatment = next((treatments[name] for name in names if name in treatments), args.default_treatment)
-    return treatment, not {*names} & {*args.final_errors}
-
-
-def retry_delay(retries: int, args: Args) -> float:
-    return min(args.retry_wait * args.retry_multiplier**retries, args.max_retry_wait)
-
-
-async def verify(box: Sandbox, args: Args) -> tuple[float, str]:
-    """Run the tests beside whatever the agent left running. Returns the reward, and the end of their output."""
-    await box.upload(box.task.folder / "tests", "/tests")
-    # Any reward that is there is forged. And on a full disk the real one would be empty, and so masked.
-    prepare = "rm -rf /logs/verifier && mkdir -p /logs/verifier"
-    prepare += " && head -c 65536 /dev/zero >/logs/.room && rm /logs/.room"
-    if (outcome := await box.exec(prepare)).exit_code != 0:
-        raise SandboxBrokenError(sandbox.last_words(outcome.stdout))
-    outcome = await box.exec("bash /tests/test.sh", box.task.verifier_seconds, variables=box.task.verifier_variables)
-    note = sandbox.last_words(outcome.stdout)
-    if outcome.stopped_by:
-        raise VerifierTimeoutError(f"not done after {box.task.verifier_seconds:g} s. {note}")
-    read = "for kind in json txt; do f=/logs/verifier/reward.$kind; [ -f $f ] && echo $kind && cat $f && break; done"
-    kind, _, text = (await box.exec(read)).stdout.decode(errors="replace").partition("\n")
-    if not text:
-        raise RewardFileEmptyError(note) if kind else RewardFileNotFoundError(note)
-    with contextlib.suppress(ValueError, TypeError, KeyError):
-        if math.isfinite(reward := float(as_json(text)[args.reward_key] if kind == "json" else text)):
-            return reward, note
-    expected = f"an object with the number {args.reward_key!r} (--reward-key)" if kind == "json" else "a number"
-    raise VerifierOutputParseError(f"reward.{kind} must be {expected}, not {text!r:.100}")
-
-
-Player = Callable[[Sandbox, Episode], Awaitable[None]]
-
-
-async def play(player: Player, task: Task, blank: Episode, args: Args) -> Episode:
-    """One episode, with its retries. Only a SandboxError is caught: our own bugs end the run."""
-    for retries in itertools.count():
-        episode, failure = Episode(blank.task, blank.split, retries=retries), None
-        box = sandbox.create(task, args.sandbox, args.sandbox_timeout)
-        try:
-            await box.start()
-            try:
-                await player(box, episode)
-            except SandboxError as error:
-                if classify(failure := error, args)[0] != "passthrough":
-                    raise
-            episode.reward, episode.note = await verify(box, args)
-        except SandboxError as error:
-            is_outage = classify(error, args)[1]
-            failure = error if failure is None or is_outage else failure  # Passed through, but with no verdict.
-        finally:
-            await box.stop()
-        if failure is None:
-            break
-        treatment, is_retried = classify(failure, args)
-        if is_retried and retries < args.max_retries:
-            if retries == 0:
-                warn(f"{task.path} will be retried after {type(failure).__name__}: {failure}")
-            await asyncio.sleep(retry_delay(retries, args))
-            continue
-        named = failure.__cause__ if type(failure) is SandboxError else failure  # A provider's own error.
-        episode.error, episode.note = type(named).__name__, str(failure)
-        episode.reward = None if treatment == "mask" else episode.reward or 0.0
-        if treatment != "passthrough":
-            episode.sampled, episode.logprobs = episode.sampled[:0], episode.logprobs[:0]
-        break
-    return episode
-
-
-async def run_solution(box: Sandbox, episode: Episode) -> None:
-    """The oracle's turn. Whatever its exit code, the tests decide."""
-    task = box.task
-    await box.upload(task.folder / "solution", "/solution")
-    outcome = await box.exec("bash /solution/solve.sh", task.agent_seconds, variables=task.solution_variables)
-    episode.messages = [{"role": "user", "content": task.instruction}]
-    episode.messages += [{"role": "assistant", "content": "bash /solution/solve.sh"}]
-    episode.messages += [{"role": "user", "content": shortened(outcome.stdout.decode(errors="replace"))}]
-    if outcome.stopped_by:
-        raise AgentTimeoutError(f"not done after {task.agent_seconds:g} s")
-
-
-def load_tasks(args: Args, held_out: bool) -> list[Task]:
-    """With the flags' limits in place of their own."""
-    source, split = (str(args.eval_data), args.eval_split) if held_out else (str(args.data), args.data_split)
-    limits: dict[str, Any] = {"agent_seconds": (held_out and args.eval_agent_timeout) or args.agent_timeout}
-    limits |= {"verifier_seconds": args.verifier_timeout, "cpus": args.sandbox_cpus}
-    limits |= {"memory_mb": args.sandbox_memory_mb, "storage_mb": args.sandbox_storage_mb}
-
-    def check(task: Task) -> None:
-        sandbox.create(task, args.sandbox).check_task()
-
-    found = read_tasks(source, split, held_out, args.task_variables, check, for_oracle=args.oracle)
-    say(f"{source}: {len(found):,} tasks")
-    return [dataclasses.replace(task, **{name: value for name, value in limits.items() if value}) for task in found]
 
 
 # ---- Model: attention within each episode, and the head ----
@@ -876,8 +988,9 @@ def attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, segments: list[Segment], **options: Any
 ) -> tuple[Tensor, None]:  # [1, H, T, D] -> [1, T, H, D]
     """Stands in for the model's attention. No path builds a T x T mask."""
-    outputs, lengths = [], [end - start for start, end, _ in segments]
+    lengths = [segment.end - segment.start for segment in segments]
     pieces = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
+    outputs = []
     for (start, end, cache), queries, keys, values in zip(segments, *pieces, strict=True):
         if cache is not None:
             cache[module.layer_idx, ..., start:end, :] = torch.stack([keys, values])
@@ -896,8 +1009,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, window: int, scale: float)
         return sdpa(query, key, value, is_causal=True)
 
     def masked(queries: Tensor, first: int) -> Tensor:
-        q, k = slice(first, first + queries.size(2)), slice(max(0, first - window + 1), first + queries.size(2))
-        distance = torch.arange(q.start, q.stop)[:, None] - torch.arange(k.start, k.stop)
+        last = first + queries.size(2)
+        k = slice(max(0, first - window + 1), last)
+        distance = torch.arange(first, last)[:, None] - torch.arange(k.start, k.stop)
         return sdpa(queries, key[:, :, k], value[:, :, k], ((distance >= 0) & (distance < window)).to(key.device))
 
     chunks = zip(query.split(QUERY_CHUNK, dim=2), itertools.count(end - count, QUERY_CHUNK))
@@ -912,27 +1026,34 @@ def hidden_states(lm: Any, tokens: Tensor, segments: list[Segment]) -> Tensor:  
 
 def logits_of(lm: Any, hidden: Tensor) -> Tensor:  # [N, width] -> [N, V] in fp32
     logits = lm.lm_head(hidden).float()
-    if (scale := getattr(lm.config, "logit_scale", 1) / getattr(lm.config, "logits_scaling", 1)) != 1:
+    scale = getattr(lm.config, "logit_scale", 1) / getattr(lm.config, "logits_scaling", 1)  # Cohere's and Granite's.
+    if scale != 1:
         logits = logits * scale
-    if cap := getattr(lm.config, "final_logit_softcapping", None):
+    cap = getattr(lm.config, "final_logit_softcapping", None)  # Gemma's.
+    if cap:
         logits = cap * torch.tanh(logits / cap)
     return logits
 
 
-def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor, temperature: float = 1) -> Tensor:
+def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor, temperature: float = 1, compile: bool = False) -> Tensor:
     """[N, width], [N, any] -> [N, any]. The backward pass recomputes each chunk's logits, so [N, V] never exists."""
 
     def logprobs(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = logits_of(lm, hidden)
-        return (logits if temperature == 1 else logits / temperature).log_softmax(-1).gather(-1, targets)
+        if temperature != 1:
+            logits = logits / temperature
+        return logits.log_softmax(-1).gather(-1, targets)
 
-    score = torch.compile(logprobs, dynamic=True) if getattr(lm, "is_compiled", False) else logprobs
+    score = torch.compile(logprobs, dynamic=True) if compile else logprobs
     chunks = zip(hidden.split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
     return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 class Policy(nn.Module):
-    """The root that FSDP wraps. The head runs in here because its weights are whole only inside `forward`."""
+    """The root that FSDP shards. Weights are whole only inside `forward`, so a new module is added and used here.
+
+    The engines get the weights of `lm` alone.
+    """
 
     def __init__(self, lm: Any) -> None:
         super().__init__()
@@ -941,15 +1062,28 @@ class Policy(nn.Module):
         self.lm = with_our_attention(lm).eval()
         for layer in lm.model.layers:
             layer.training = True
+        self.compiles_head = False  # `load_sharded` turns it on under --compile.
 
-    def forward(self, episodes: list[Episode], temperature: float, device: torch.device) -> Tensor:  # -> [N]
+    def forward(self, episodes: Sequence[Episode], temperature: float, device: torch.device) -> Tensor:  # -> [N]
         """Log-probs of the sampled tokens, before top-p and top-k, as the engines report them."""
+
+        def joined(arrays: list[np.ndarray]) -> Tensor:
+            return torch.from_numpy(np.concatenate(arrays)).to(device, torch.long)
+
         starts = np.cumsum([0] + [len(episode.tokens) for episode in episodes[:-1]])
-        columns = [e.tokens for e in episodes], [at + e.sampled for at, e in zip(starts, episodes, strict=True)]
-        tokens, sampled = (torch.from_numpy(np.concatenate(column)).to(device, torch.long) for column in columns)
-        hidden = hidden_states(self.lm, tokens, [Segment(0, len(episode.tokens)) for episode in episodes])
-        logprobs = chunked_logprobs(self.lm, hidden[sampled - 1], tokens[sampled, None], temperature)
+        tokens = joined([episode.tokens for episode in episodes])  # [T]
+        sampled = joined([start + episode.sampled for start, episode in zip(starts, episodes, strict=True)])  # [N]
+        segments = [Segment(0, len(episode.tokens)) for episode in episodes]
+        hidden = hidden_states(self.lm, tokens, segments)[sampled - 1]  # [N, width]: each predicts the next token.
+        logprobs = chunked_logprobs(self.lm, hidden, tokens[sampled, None], temperature, self.compiles_head)
         return logprobs[:, 0].clone()  # FSDP warns of outputs that are views.
+
+
+def load_policy(folder: Path, args: Args, device: torch.device) -> Any:
+    policy = load_sharded(folder, Policy, args, device)
+    for layer in policy.lm.model.layers:
+        layer.set_reshard_after_forward(args.reshard_after_forward)
+    return policy
 
 
 def load_config(folder: Path) -> PreTrainedConfig:
@@ -965,117 +1099,6 @@ def load_config(folder: Path) -> PreTrainedConfig:
     if getattr(config, "use_bidirectional_attention", False):
         raise UserError("this model's attention is not causal")
     return config
-
-
-# ---- Set-up, as in the other scripts: the process group, sharding and the optimizer ----
-
-
-def with_our_attention(lm: Any) -> Any:
-    from transformers import AttentionInterface
-
-    name = f"cleanpost{id(attention)}"  # The registry is global; scripts are not.
-    AttentionInterface.register(name, torch.compiler.disable(attention))  # Or --compile would trace each layout anew.
-    lm.set_attn_implementation(name)
-    return lm
-
-
-def init_distributed(timeout_seconds: float) -> torch.device:
-    """Join torchrun's process group, or make one of a single rank under plain python."""
-    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if not dist.is_initialized():
-        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), **alone)
-    return device
-
-
-def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
-    """Build the model with no weights, shard `wrap(model)`, and let each rank read its own slices from the files."""
-    lm = pretrained.empty_model(folder, load_config(folder))
-    if args.activation_checkpointing:
-        lm.gradient_checkpointing_enable({"use_reentrant": False})
-    root, lm.is_compiled = wrap(lm), args.compile
-    for layer in lm.model.layers if args.compile else []:  # The layers share one graph, for all lengths.
-        layer.forward = torch.compile(layer.forward, dynamic=True)
-    for module in (*lm.model.layers, root):  # The root holds the embedding and the head, which may be one weight.
-        shard(module, compute_dtype(args, device), args, device)
-
-    buffers = dict(lm.named_buffers())  # Such as RoPE's frequencies: computed, not stored, and erased by to_empty.
-    root.to_empty(device="cpu" if args.cpu_offload else device)
-    for name, buffer in buffers.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(lm.get_submodule(owner), attribute, buffer.to(device))
-    pretrained.read_weights(lm, folder)
-    return root
-
-
-def shard(module: nn.Module, dtype: torch.dtype, args: Args, device: torch.device) -> None:
-    from torch.distributed import fsdp
-
-    fsdp.fully_shard(
-        module,
-        mesh=device_mesh(device.type, args.shard_size or dist.get_world_size(), args.collective_timeout),
-        mp_policy=fsdp.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        offload_policy=fsdp.CPUOffloadPolicy(device.type == "cuda") if args.cpu_offload else fsdp.OffloadPolicy(),
-    )
-
-
-@functools.cache
-def device_mesh(device_type: str, shard_size: int, timeout_seconds: float) -> dist.DeviceMesh:
-    replicas, left_over = divmod(dist.get_world_size(), shard_size)
-    if left_over:
-        raise UserError(f"--shard-size {shard_size} does not divide the {dist.get_world_size()} ranks")
-    sizes = {"replicate": replicas, "shard": shard_size} if replicas > 1 else {"shard": shard_size}
-    mesh = dist.init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    for group in mesh.get_all_groups():  # They do not inherit it.
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout_seconds), group)
-    return mesh
-
-
-def compute_dtype(args: Args, device: torch.device) -> torch.dtype:
-    is_half = args.precision == "bf16" or (args.precision == "auto" and device.type == "cuda")
-    return torch.bfloat16 if is_half else torch.float32
-
-
-def make_optimizer(model: nn.Module, args: Args) -> torch.optim.AdamW:
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": args.weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},  # Biases and norms.
-    ]
-    return torch.optim.AdamW(groups, args.lr, (args.adam_beta1, args.adam_beta2), args.adam_epsilon, fused=True)
-
-
-def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float:
-    """Clip by the norm over all shards, and return that norm as it was before."""
-    grads: list[Any] = [parameter.grad for parameter in parameters]
-    shards = [grad.to_local() for grad in grads]
-    # Row by row, then in fp64. A CPU's fp32 norm of a whole matrix is off by 1e-5, differently for each sharding.
-    squares = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards]).double().square().sum()
-    dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
-    if not math.isfinite(norm := squares.sqrt().item()):
-        raise UserError(f"the gradient norm is {norm}")
-    if norm > max_norm:
-        torch._foreach_mul_(shards, max_norm / norm)
-    return norm
-
-
-def update(optimizer: torch.optim.Optimizer, max_norm: float, *parts: Iterable[nn.Parameter]) -> dict[str, float]:
-    """Clip each part's gradient and step, unless one is not finite. The ranks share the norms, and skip as one."""
-    counts = optimizer.param_groups[0]
-    try:
-        norms = [clip_gradients(parameters, max_norm) for parameters in parts]
-    except UserError as error:
-        norms, counts["skipped"] = [], counts.get("skipped", 0) + 1
-        if counts["skipped"] == 3:
-            raise UserError(f"{error}, after two other updates in a row were skipped") from error
-        warn(f"an update is skipped: {error}")
-    else:
-        counts["skipped"] = 0
-        optimizer.step()
-    optimizer.zero_grad()
-    return {"grad_norm": norms[0], "skipped": 0} if norms else {"skipped": 1}
 
 
 # ---- Engines: two samplers behind the same calls. Neither reads weights from a file ----
@@ -1128,8 +1151,11 @@ class VllmEngine:
             "generation_config": "vllm",  # Not the model's own sampling defaults.
             "seed": seed,
         }
-        self.llm, self.requests = vllm.LLM(str(folder), **options | args.vllm_options), dict[str, Request]()
-        self.core, self.names, self.tokens_fed = self.llm.llm_engine, dict[Request, str](), 0
+        self.llm = vllm.LLM(str(folder), **options | args.vllm_options)
+        self.core = self.llm.llm_engine
+        self.requests: dict[str, Request] = {}  # By the name that vLLM knows each by, ...
+        self.names: dict[Request, str] = {}  # ... and the other way round.
+        self.tokens_fed = 0
         self.sampling = functools.partial(
             vllm.SamplingParams,
             top_p=args.top_p,
@@ -1144,19 +1170,23 @@ class VllmEngine:
 
     def add(self, request: Request) -> None:
         name = uuid.uuid4().hex
-        self.requests[name], self.names[request] = request, name
+        self.requests[name] = request
+        self.names[request] = name
         sampling = self.sampling(max_tokens=request.budget, temperature=request.temperature)
         self.core.add_request(name, {"prompt_token_ids": list(request.tokens)}, sampling)
         self.unread.add(request)
 
     def remove(self, request: Request) -> None:
-        self.core.abort_request([name := self.names.pop(request)])
-        self.unread.discard(self.requests.pop(name))
+        name = self.names.pop(request)
+        del self.requests[name]
+        self.core.abort_request([name])
+        self.unread.discard(request)
 
     def step(self) -> Progress:
         progress = []
         for output in self.core.step():
-            request, new = self.requests[output.request_id], output.outputs[0]
+            request = self.requests[output.request_id]
+            new = output.outputs[0]
             if new.finish_reason not in (None, "stop", "length"):
                 raise RuntimeError(f"vLLM ended a reply with {new.finish_reason!r}")
             logprobs = [choices[token].logprob for token, choices in zip(new.token_ids, new.logprobs, strict=True)]
@@ -1167,7 +1197,8 @@ class VllmEngine:
         return progress
 
     def load(self, weights: Weights) -> None:
-        if was_asleep := self.core.is_sleeping():
+        was_asleep = self.core.is_sleeping()
+        if was_asleep:
             self.llm.wake_up(tags=["weights"])
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if was_asleep:
@@ -1197,9 +1228,14 @@ class TransformersEngine:
     """Continuous batching in a few lines: new prompts and every running reply's last token share one forward."""
 
     def __init__(self, folder: Path, chat: Chat, seed: int, args: Args, device: torch.device) -> None:
-        self.config, self.args, self.device, self.tokens_fed = load_config(folder), args, device, 0
-        self.generator, self.dtype = torch.Generator(device).manual_seed(seed), compute_dtype(args, device)
-        self.waiting, self.active = list[Request](), dict[Request, Segment]()  # What each fed last.
+        self.config = load_config(folder)
+        self.args = args
+        self.device = device
+        self.dtype = compute_dtype(args, device)
+        self.generator = torch.Generator(device).manual_seed(seed)
+        self.waiting: list[Request] = []
+        self.active: dict[Request, Segment] = {}  # With what each was fed last.
+        self.tokens_fed = 0
         heads = self.config.num_attention_heads
         size = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
         self.shape = self.config.num_hidden_layers, 2, 1, self.config.num_key_value_heads, size
@@ -1219,14 +1255,19 @@ class TransformersEngine:
         held = sum(len(request.tokens) + request.budget for request in self.active)
         while self.waiting and len(self.active) < self.args.max_active:
             length = len(self.waiting[0].tokens) + self.waiting[0].budget
-            if (held := held + length) > self.room:
+            held += length
+            if held > self.room:
                 break
             empty = torch.empty(*self.shape[:-1], length, self.shape[-1], dtype=self.dtype, device=self.device)
             self.active[self.waiting.pop(0)] = Segment(0, 0, empty)
-        fed, left = list[Request](), self.args.max_batched_tokens
+
+        fed: list[Request] = []
+        left = self.args.max_batched_tokens
         for request, (_, start, cache) in self.active.items():
-            if (end := min(len(request.tokens), start + left)) > start:  # A long prompt takes several steps.
-                self.active[request], left = Segment(start, end, cache), left - (end - start)
+            end = min(len(request.tokens), start + left)  # A long prompt takes several steps.
+            if end > start:
+                self.active[request] = Segment(start, end, cache)
+                left -= end - start
                 fed.append(request)
         segments = [self.active[request] for request in fed]
         tokens = [token for r, (start, end, _) in zip(fed, segments, strict=True) for token in r.tokens[start:end]]
@@ -1234,9 +1275,14 @@ class TransformersEngine:
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             hidden = hidden_states(self.lm, torch.tensor(tokens, device=self.device), segments)
         self.tokens_fed += len(tokens)
+
         last = np.cumsum([end - start for start, end, _ in segments]) - 1
-        drawn = self.draw(logits_of(self.lm, hidden[last]), [request.temperature for request in fed])
-        return [(r, [t], [p]) for r, t, p in zip(fed, *drawn, strict=True) if self.active[r].end == len(r.tokens)]
+        drawn, logprobs = self.draw(logits_of(self.lm, hidden[last]), [request.temperature for request in fed])
+        return [
+            (request, [token], [logprob])
+            for request, token, logprob in zip(fed, drawn, logprobs, strict=True)
+            if self.active[request].end == len(request.tokens)  # The others are still reading their prompts.
+        ]
 
     def draw(self, logits: Tensor, temperatures: list[float]) -> tuple[list[int], list[float]]:  # [replies, V]
         logprobs = (logits / logits.new_tensor(temperatures).clamp(min=1e-6)[:, None]).log_softmax(-1)
@@ -1265,7 +1311,7 @@ class TransformersEngine:
 #   trainers                  rank 0                          each engine rank
 #   Rollouts.publish  ----->  Dispatcher  -- Orders ------->  Worker: `play` in sandboxes, and an engine
 #   Rollouts.collect  <-----  (queues)    <- Report --------
-#                     ------- weights, over Roles.wire ---->
+#   Roles.broadcast   ------------------- weights ---------->
 
 
 class Report(NamedTuple):
@@ -1286,31 +1332,47 @@ class Worker:
     """An engine and its episodes. The engine has the main thread; the episodes, mostly waiting, share another."""
 
     def __init__(self, folder: Path, chat: Chat, tasks: dict[str, list[Task]], seed: int, args: Args) -> None:
-        self.chat, self.tasks, self.args, self.device = chat, tasks, args, init_distributed(args.collective_timeout)
+        self.chat = chat
+        self.tasks = tasks
+        self.args = args
+        self.device = init_distributed(args.collective_timeout)
         self.engine = (VllmEngine if uses_vllm(args) else TransformersEngine)(folder, chat, seed, args, self.device)
-        self.idle, self.paused, self.paused_at = 0.0, 0.0, math.inf  # Seconds with no episode, and between runs.
-        self.version, self.clock_lock = -1, threading.Lock()
-        self.arrivals, self.requests = queue.SimpleQueue[Request](), dict[Request, None]()  # The latter in order.
-        self.episodes, self.loop = list[Future[Episode]](), asyncio.new_event_loop()
+        self.version = -1  # Updates behind the engine's weights.
+        self.idle = 0.0  # Seconds spent with no episode.
+        self.paused = 0.0  # Seconds spent between calls of `run`, ...
+        self.paused_at = math.inf  # ... and when the present pause began.
+        self.clock_lock = threading.Lock()
+        self.arrivals = queue.SimpleQueue[Request]()  # From the episodes' thread.
+        self.requests: dict[Request, None] = {}  # The replies being written, as an ordered set.
+        self.episodes: list[Future[Episode]] = []
+        self.loop = asyncio.new_event_loop()
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
         if args.engine_ranks == 0:
             self.engine.sleep()
         if args.sandbox.startswith("harbor:"):  # Other sandboxes end with this process. These must be told to.
             signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
 
-    async def take_turns(self, box: Sandbox, episode: Episode) -> None:
+    async def attempt(self, episode: Episode) -> Result:
         speak = speaker(episode, self.chat, self.arrivals.put, self.args)
-        await act(speak, box, self.chat.template, episode, self.args, self.clock)
+        return await self.chat.environment.play(self.tasks[episode.split][episode.task], speak, self.clock)
+
+    async def take_turns(self, box: sandbox.Sandbox, episode: Episode) -> None:
+        """The policy as a `Player`, for a program that runs the sandbox itself."""
+        speak = speaker(episode, self.chat, self.arrivals.put, self.args)
+        await terminus.act(speak, box, self.chat.template, episode, self.args, self.clock)
 
     def clock(self) -> float:
         """The agents' time. It stands still while this rank trains, or a long update would make them all late."""
         with self.clock_lock:
-            return time.monotonic() if self.args.engine_ranks else min(time.monotonic(), self.paused_at) - self.paused
+            if self.args.engine_ranks:
+                return time.monotonic()
+            return min(time.monotonic(), self.paused_at) - self.paused
 
     def run(self, exchange: Callable[[Report], Orders]) -> Orders:
         """Play until told to pause. The sandboxes run on, and unfinished replies keep their tokens."""
         with self.clock_lock:
-            self.paused, self.paused_at = self.paused + max(0, time.monotonic() - self.paused_at), math.inf
+            self.paused += max(0, time.monotonic() - self.paused_at)
+            self.paused_at = math.inf
         for request in self.requests:
             self.engine.add(request)
         while True:
@@ -1321,12 +1383,13 @@ class Worker:
             if orders.pause:
                 break
             for blank in orders.start:
-                episode = play(self.take_turns, self.tasks[blank.split][blank.task], blank, self.args)
+                episode = with_retries(self.attempt, self.tasks[blank.split][blank.task], blank, self.args)
                 self.episodes.append(asyncio.run_coroutine_threadsafe(episode, self.loop))
             began = time.monotonic()
             while time.monotonic() - began < 0.05:
                 self.step()
-            self.idle += 0 if self.episodes else time.monotonic() - began
+            if not self.episodes:
+                self.idle += time.monotonic() - began
         for request in self.requests:
             self.engine.remove(request)
         self.paused_at = time.monotonic()
@@ -1335,9 +1398,12 @@ class Worker:
     def step(self) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
-                self.requests[request := self.arrivals.get(block=not self.requests, timeout=0.05)] = None
+                request = self.arrivals.get(block=not self.requests, timeout=0.05)
+                self.requests[request] = None
                 self.engine.add(request)
-        for request, tokens, logprobs in self.engine.step() if self.requests else []:
+        if not self.requests:
+            return
+        for request, tokens, logprobs in self.engine.step():
             request.tokens += tokens
             request.logprobs += logprobs
             request.versions += [self.version] * len(tokens)
@@ -1365,27 +1431,53 @@ class Worker:
         self.loop.call_soon_threadsafe(self.loop.stop)
 
 
+@contextlib.contextmanager
+def worker_of(
+    roles: Roles, folder: Path, chat: Chat, tasks: dict[str, list[Task]], args: Args
+) -> Iterator[Worker | None]:
+    """This rank's, if it plays. However the block ends, its sandboxes are stopped."""
+    if roles.rank not in roles.workers:
+        yield None
+        return
+    worker = Worker(folder, chat, tasks, args.seed + roles.rank, args)
+    try:
+        yield worker
+    finally:
+        worker.stop_episodes()
+    worker.engine.close()
+
+
 class Dispatcher:
     """All of the run's queues, on rank 0. Each worker's reports arrive on a thread of their own."""
 
     def __init__(self, workers: int, shapes: Shapes, args: Args) -> None:
-        self.shapes, self.args, self.changed = shapes, args, threading.Condition()
+        self.shapes = shapes
+        self.args = args
+        self.changed = threading.Condition()  # Guards everything below.
         self.group_sizes = {"train": args.group_size, "eval": args.eval_samples or args.group_size}
         self.tasks = deque[int]()  # Of this epoch, not yet admitted.
         self.waiting = deque[Episode]()  # Admitted, and waiting for a sandbox.
         self.running: dict[str, dict[int, Group]] = {"train": {}, "eval": {}}  # By task: its finished episodes.
         self.finished = {"train": deque[Group](), "eval": deque[Group]()}  # In order of completion.
-        self.inboxes, self.live = [list[Episode]() for _ in range(workers)], [0] * workers
-        self.reports, self.heard = [Report([], -1, 0, 0.0)] * workers, [time.monotonic()] * workers
-        self.version, self.loading = -1, set[int]()  # The newest weights, and the workers that are waiting for them.
-        self.wanted_split, self.wanted_count = "train", 0
-        self.accepted, self.most_live, self.is_over, self.fault = 0, 0, False, ""
+        self.accepted = 0  # Training groups that have ever finished.
+        self.inboxes: list[list[Episode]] = [[] for _ in range(workers)]  # By worker: episodes that it is to start, ...
+        self.live = [0] * workers  # ... how many it has in all, ...
+        self.reports = [Report([], -1, 0, 0.0)] * workers  # ... its last report, ...
+        self.heard = [time.monotonic()] * workers  # ... and when that came.
+        self.most_live = 0  # For perf/live_episodes.
+        self.version = -1  # Of the newest weights.
+        self.loading: set[int] = set()  # The workers that are waiting for them.
+        self.wanted_split = "train"  # What the trainers are waiting for, ...
+        self.wanted_count = 0  # ... and how many groups of it.
+        self.is_over = False
+        self.fault = ""  # Why the run must end, once it must.
         self.was_masked = deque[bool](maxlen=max(64, 8 * max(self.group_sizes.values())))  # Of the latest episodes.
 
     def exchange(self, worker: int, report: Report) -> Orders:
         with self.changed:
             self.changed.notify_all()
-            self.reports[worker], self.heard[worker] = report, time.monotonic()
+            self.reports[worker] = report
+            self.heard[worker] = time.monotonic()
             self.live[worker] -= len(report.finished)
             for episode in report.finished:
                 self.accept(episode)
@@ -1397,7 +1489,8 @@ class Dispatcher:
             if self.args.engine_ranks == 0 and self.has_enough():
                 return Orders([], "train")
             self.hand_out()
-            start, self.inboxes[worker] = self.inboxes[worker], []
+            start = self.inboxes[worker]
+            self.inboxes[worker] = []
             return Orders(start)
 
     def accept(self, episode: Episode) -> None:
@@ -1405,7 +1498,8 @@ class Dispatcher:
         running[episode.task].append(episode)
         if len(running[episode.task]) == self.group_sizes[episode.split]:
             self.finished[episode.split].append(running.pop(episode.task))
-            self.accepted += episode.split == "train"
+            if episode.split == "train":
+                self.accepted += 1
         self.was_masked.append(episode.reward is None)
         if episode.reward is None and sum(self.was_masked) > self.args.max_masked_share * (self.was_masked.maxlen or 0):
             self.fault = (
@@ -1430,14 +1524,17 @@ class Dispatcher:
     def announce(self, version: int, tasks: list[int]) -> None:
         """New weights are ready, and `tasks` may be admitted. Returns once the engine ranks are waiting for them."""
         with self.changed:
-            self.version, self.loading = version, set()
+            self.version = version
+            self.loading = set()
             self.accepted = max(self.accepted, version * self.args.batch_size)  # After a resume.
             self.tasks.extend(tasks)
         self.wait_for(lambda: len(self.loading) == self.args.engine_ranks)
 
     def want(self, split: str, count: int) -> None:
         with self.changed:
-            self.wanted_split, self.wanted_count, self.heard = split, count, [time.monotonic()] * len(self.heard)
+            self.wanted_split = split
+            self.wanted_count = count
+            self.heard = [time.monotonic()] * len(self.heard)
             if split == "eval":  # It goes to the front of the queue.
                 for task in reversed(range(count)):
                     self.waiting.extendleft(self.new_group(task, split))
@@ -1468,7 +1565,8 @@ class Dispatcher:
     def serve(self, worker: int, link: ranks.Link) -> None:
         try:
             while True:
-                link.send(orders := self.exchange(worker, link.receive()))
+                orders = self.exchange(worker, link.receive())
+                link.send(orders)
                 if orders.pause == "stop":
                     return
         except UserError as error:
@@ -1480,39 +1578,51 @@ class Roles:
     """Splits the launch. vLLM claims the default process group, so each engine gets one, and the trainers another."""
 
     def __init__(self, args: Args) -> None:
-        self.rank, world = dist.get_rank(), dist.get_world_size()
-        if (trainers := world - args.engine_ranks) < 1:
+        self.rank = dist.get_rank()
+        world = dist.get_world_size()
+        trainers = world - args.engine_ranks
+        if trainers < 1:
             raise UserError(f"--engine-ranks {args.engine_ranks} leaves none of the {world} ranks to train")
-        self.is_trainer, self.workers = self.rank < trainers, range(trainers if args.engine_ranks else 0, world)
+        self.is_trainer = self.rank < trainers
+        self.workers = range(trainers if args.engine_ranks else 0, world)  # The ranks that play episodes.
         store = dist.PrefixStore(ranks.once(lambda: uuid.uuid4().hex), dist.distributed_c10d._get_default_store())
-        others = {0: "the trainer on rank 0"} | {rank: f"the engine on rank {rank}" for rank in self.workers if rank}
-        peers = [rank for rank in others if rank] if self.rank == 0 else [0] if self.rank in others else []
-        self.links = {peer: ranks.Link(store, self.rank, peer, others[peer]) for peer in peers}
+        self.links: dict[int, ranks.Link] = {}  # By peer: rank 0 has one to every other worker.
+        if self.rank == 0:
+            self.links = {it: ranks.Link(store, 0, it, f"the engine on rank {it}") for it in self.workers if it != 0}
+        elif self.rank in self.workers:
+            self.links = {0: ranks.Link(store, self.rank, 0, "the trainer on rank 0")}
         if not args.engine_ranks:
             return
-        device, timeout = init_distributed(args.collective_timeout), timedelta(seconds=args.collective_timeout)
+
+        device = init_distributed(args.collective_timeout)
         backend = dist.get_backend()
         dist.destroy_process_group()  # The launch's own, which all ranks shared while they read the tasks.
         name, rank, size = ("trainers", self.rank, trainers) if self.is_trainer else (f"engine{self.rank}", 0, 1)
-        dist.init_process_group(
-            backend, store=dist.PrefixStore(name, store), rank=rank, world_size=size, timeout=timeout
-        )
+        own_store = dist.PrefixStore(name, store)
+        timeout = timedelta(seconds=args.collective_timeout)
+        dist.init_process_group(backend, store=own_store, rank=rank, world_size=size, timeout=timeout)
         if self.rank == 0 or not self.is_trainer:  # Weights go from rank 0 to all engines in one broadcast.
             kind: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-            place, patience = max(0, self.rank - trainers + 1), timedelta(seconds=args.engine_timeout)
-            self.wire = kind(dist.PrefixStore("weights", store), place, 1 + args.engine_ranks, patience)
+            place = max(0, self.rank - trainers + 1)
+            patience = timedelta(seconds=args.engine_timeout)
+            self.weight_group = kind(dist.PrefixStore("weights", store), place, 1 + args.engine_ranks, patience)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        self.wire.broadcast(tensor, 0).wait()
+        self.weight_group.broadcast(tensor, 0).wait()
         return tensor
+
+    wire = property(lambda self: self.weight_group)  # Its released name.
 
 
 def serve_as_engine(worker: Worker, roles: Roles) -> None:
     """All that an engine rank does."""
-    dtype, device = compute_dtype(worker.args, worker.device), worker.device
+    dtype = compute_dtype(worker.args, worker.device)
     stopping.defer()  # The trainers need it until the end of the step, and then tell it to stop.
-    while (orders := worker.run(roles.links[0].ask)).pause == "load":
-        empty = ((name, torch.empty(shape, dtype=dtype, device=device)) for name, shape in orders.shapes)
+    while True:
+        orders = worker.run(roles.links[0].ask)
+        if orders.pause != "load":
+            return
+        empty = ((name, torch.empty(shape, dtype=dtype, device=worker.device)) for name, shape in orders.shapes)
         worker.load(((name, roles.broadcast(tensor)) for name, tensor in empty), orders.version)
 
 
@@ -1520,10 +1630,18 @@ class Rollouts:
     """The trainers' view of the engines: weights go out and groups come in. Every method is collective."""
 
     def __init__(self, lm: Any, worker: Worker | None, roles: Roles, args: Args, device: torch.device) -> None:
-        self.lm, self.worker, self.roles, self.dtype = lm, worker, roles, compute_dtype(args, device)
+        self.lm = lm
+        self.worker = worker  # On a trainer, only if it takes turns at sampling.
+        self.roles = roles
+        self.device = device
+        self.dtype = compute_dtype(args, device)
         shapes = tuple((name, weight.shape) for name, weight in lm.state_dict().items())
-        self.dispatcher, self.version = Dispatcher(len(roles.workers), shapes, args), -1
+        self.dispatcher = Dispatcher(len(roles.workers), shapes, args)
+        self.version = -1  # Of the weights last published.
         self.totals = np.zeros(2)  # Tokens fed and seconds waited by the workers, when they were last asked for.
+        self.began_collecting = 0.0  # These three are of the last call, for the perf/* metrics.
+        self.collect_seconds = 0.0
+        self.publish_seconds = 0.0
         served = [(roles.workers.index(rank), link) for rank, link in roles.links.items() if roles.rank == 0]
         self.threads = [threading.Thread(target=self.dispatcher.serve, args=pair, daemon=True) for pair in served]
         for thread in self.threads:
@@ -1531,17 +1649,21 @@ class Rollouts:
 
     def weights(self) -> Weights:
         """One gathered tensor at a time. state_dict, since it lists a tied head too."""
-        return ((name, pretrained.whole(weight, self.dtype)) for name, weight in self.lm.state_dict().items())
+        return ((name, pretrained.gathered(weight, self.dtype)) for name, weight in self.lm.state_dict().items())
 
     def publish(self, version: int, tasks: list[int]) -> None:
+        began = time.perf_counter()
         self.version = version
         ranks.once(lambda: self.dispatcher.announce(version, tasks))
-        for _, weight in self.weights() if self.worker is None else []:
-            if self.roles.rank == 0:
-                self.roles.broadcast(weight.contiguous())
+        if self.worker is None:  # A rank that takes turns loads the weights in `collect`.
+            for _, weight in self.weights():
+                if self.roles.rank == 0:
+                    self.roles.broadcast(weight.contiguous())
+        self.publish_seconds = time.perf_counter() - began
 
     def collect(self, split: str, count: int) -> list[Group]:
         """The next groups to finish, on rank 0. The other ranks wait with no time limit, and get none."""
+        self.began_collecting = time.perf_counter()
         groups: list[Group] = []
         ranks.once(lambda: self.dispatcher.want(split, count))
         if self.worker is not None:  # It is this rank's turn to sample.
@@ -1550,6 +1672,7 @@ class Rollouts:
             self.worker.engine.sleep()
             ranks.on_every_rank(torch.cuda.empty_cache)
         ranks.once(lambda: groups.extend(self.dispatcher.take()))
+        self.collect_seconds = time.perf_counter() - self.began_collecting
         return groups
 
     def exchange_locally(self, report: Report) -> Orders:
@@ -1558,10 +1681,19 @@ class Rollouts:
 
     def costs(self) -> tuple[int, dict[str, float]]:
         """Since the last call, on rank 0: the tokens that the engines were fed, and their perf/* metrics."""
-        reports, before = self.dispatcher.reports, self.totals
-        self.totals = np.sum([(report.tokens_fed, report.seconds_waited) for report in reports], axis=0)
-        (tokens, waited), most_live, self.dispatcher.most_live = self.totals - before, self.dispatcher.most_live, 0
-        return int(tokens), {"perf/engine_wait_seconds": waited / len(reports), "perf/live_episodes": most_live}
+        reports = self.dispatcher.reports
+        totals = np.sum([(report.tokens_fed, report.seconds_waited) for report in reports], axis=0)
+        tokens, waited = totals - self.totals
+        self.totals = totals
+        metrics = {"perf/engine_wait_seconds": waited / len(reports), "perf/live_episodes": self.dispatcher.most_live}
+        self.dispatcher.most_live = 0
+        return int(tokens), metrics
+
+    def performance(self, computed: int) -> dict[str, float]:
+        """The perf/* metrics of a step that began with `collect`, and whose update computed so many positions."""
+        sampled, costs = self.costs()
+        costs |= performance(self.began_collecting, computed + sampled, self.device)
+        return costs | {"perf/trainer_wait_seconds": self.collect_seconds}
 
     def close(self) -> None:
         self.dispatcher.is_over = True
@@ -1572,271 +1704,189 @@ class Rollouts:
             thread.join(self.dispatcher.args.engine_timeout)
 
 
-# ---- Training and evaluation ----
+# ---- Set-up, the same in every script: the process group, sharding, the optimizer and its schedule ----
 
-FILLER = Episode(-1, tokens=np.zeros(1, np.int32))  # One token, nothing trained.
+
+def with_our_attention(lm: Any) -> Any:
+    from transformers import AttentionInterface
+
+    name = f"cleanpost{id(attention)}"  # The registry is global; scripts are not.
+    AttentionInterface.register(name, torch.compiler.disable(attention))  # Or --compile would trace each layout anew.
+    lm.set_attn_implementation(name)
+    return lm
+
+
+def init_distributed(timeout_seconds: float) -> torch.device:
+    """Join torchrun's process group, or make one of a single rank under plain python."""
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), **alone)
+    return device
+
+
+def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
+    """Build the model with no weights, shard `wrap(model)`, and let each rank read its own slices from the files.
+
+    Modules and buffers that `wrap` adds keep their own initial values, which depend only on --seed.
+    """
+    lm = pretrained.empty_model(folder, load_config(folder))
+    loader = pretrained.Loader(lm, folder)
+    if args.activation_checkpointing:
+        lm.gradient_checkpointing_enable({"use_reentrant": False})
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(args.seed)
+        root = wrap(lm)
+    loader.note(root)
+
+    if args.compile:
+        root.compiles_head = True
+        for layer in lm.model.layers:  # The layers share one graph, for all lengths.
+            layer.forward = torch.compile(layer.forward, dynamic=True)
+    for module in (*lm.model.layers, root):  # The root holds the embedding and the head, which may be one weight.
+        shard(module, compute_dtype(args, device), args, device)
+    loader.fill(root, device, args.cpu_offload)
+    lockstep.watch(root, args.collective_timeout)
+    return root
+
+
+def shard(module: nn.Module, dtype: torch.dtype, args: Args, device: torch.device) -> None:
+    from torch.distributed import fsdp
+
+    fsdp.fully_shard(
+        module,
+        mesh=device_mesh(device.type, args.shard_size or dist.get_world_size(), args.collective_timeout),
+        mp_policy=fsdp.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        offload_policy=fsdp.CPUOffloadPolicy(device.type == "cuda") if args.cpu_offload else fsdp.OffloadPolicy(),
+    )
+
+
+@functools.cache
+def device_mesh(device_type: str, shard_size: int, timeout_seconds: float) -> dist.DeviceMesh:
+    replicas, left_over = divmod(dist.get_world_size(), shard_size)
+    if left_over:
+        raise UserError(f"--shard-size {shard_size} does not divide the {dist.get_world_size()} ranks")
+    sizes = {"replicate": replicas, "shard": shard_size} if replicas > 1 else {"shard": shard_size}
+    mesh = dist.init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():  # A mesh's groups do not inherit the default group's timeout.
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout_seconds), group)
+    return mesh
+
+
+def compute_dtype(args: Args, device: torch.device) -> torch.dtype:
+    is_half = args.precision == "bf16" or (args.precision == "auto" and device.type == "cuda")
+    return torch.bfloat16 if is_half else torch.float32
+
+
+def make_optimizer(model: nn.Module, args: Args) -> torch.optim.Optimizer:
+    """For two kinds of optimizer, return common.optimizers.Combined(first, second)."""
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": args.weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},  # Biases and norms.
+    ]
+    return torch.optim.AdamW(groups, args.lr, (args.adam_beta1, args.adam_beta2), args.adam_epsilon, fused=True)
+
+
+def learning_rate(done: int, total: int, peak: float, warmup_ratio: float, schedule: str) -> float:
+    """The rate for the update that follows `done` others."""
+    warmup = math.ceil(warmup_ratio * total)
+    if done < warmup:
+        return peak * done / warmup
+    progress = (done - warmup) / (total - warmup)
+    return peak * {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[schedule]
+
+
+def begin_step(step: int, total: int, optimizer: torch.optim.Optimizer, args: Args) -> None:
+    """Set the learning rates and seed torch. Both follow from the step's number, so a checkpoint need hold neither."""
+    torch.manual_seed(hash((args.seed, step, dist.get_rank())))
+    for group in optimizer.param_groups:
+        peak = group.setdefault("initial_lr", group["lr"])  # Each group's peak is the rate that it was made with.
+        group["lr"] = learning_rate(step - 1, total, peak, args.warmup_ratio, args.lr_schedule)
+
+
+class NonFiniteGradientError(UserError):
+    """`update` skips such a gradient, and gives up at the third in a row."""
+
+
+def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float:
+    """Clip by the norm over all shards, and return that norm as it was before."""
+    grads = lockstep.sharded_gradients(parameters)  # Frozen parameters have none.
+    if not grads:
+        return 0.0
+    shards = [grad.to_local() for grad in grads]
+    # Row by row, then in fp64. A CPU's fp32 norm of a whole matrix is off by 1e-5, differently for each sharding.
+    row_norms = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards])
+    squares = row_norms.double().square().sum()
+    dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
+    norm = squares.sqrt().item()
+    if not math.isfinite(norm):
+        raise NonFiniteGradientError(f"the gradient norm is {norm}")
+    if norm > max_norm:
+        torch._foreach_mul_(shards, max_norm / norm)
+    return norm
+
+
+SKIPPED_IN_A_ROW = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
+
+
+def update(optimizer: torch.optim.Optimizer, max_norm: float, *parts: Iterable[nn.Parameter]) -> dict[str, float]:
+    """Clip each part's gradient and step, unless one is not finite. The ranks share the norms, and skip as one."""
+    lockstep.check_in("the update")
+    try:
+        norms = [clip_gradients(parameters, max_norm) for parameters in parts]
+    except NonFiniteGradientError as error:
+        SKIPPED_IN_A_ROW[optimizer] = SKIPPED_IN_A_ROW.get(optimizer, 0) + 1
+        if SKIPPED_IN_A_ROW[optimizer] == 3:
+            raise UserError(f"{error}, after two other updates in a row were skipped") from error
+        warn(f"an update is skipped: {error}")
+        optimizer.zero_grad()
+        return {"skipped": 1}
+    SKIPPED_IN_A_ROW[optimizer] = 0
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"grad_norm": norms[0], "skipped": 0}
+
+
+# ---- Released names that have moved or changed. A copy of this file can do without them ----
+
+from common.config import due_steps  # noqa: E402, F401
+from envs.errors import (  # noqa: E402, F401
+    AgentTimeoutError,
+    ContextLengthExceededError,
+    RewardFileEmptyError,
+    RewardFileNotFoundError,
+    SandboxBrokenError,
+    SandboxError,
+    VerifierOutputParseError,
+    VerifierTimeoutError,
+)
+from envs.sandbox import Sandbox  # noqa: E402, F401
+from envs.tasks import fingerprint, read_tasks  # noqa: E402, F401
+from envs.terminus import act, load_tasks, read_prompt_template, run_solution, verify  # noqa: E402, F401
+from envs.terminus.parser import Reply, as_json, first_object, parse_object, parse_reply  # noqa: E402, F401
+from envs.terminus.prompt import CONFIRM, FAULTS, NEW_OUTPUT, PROMPT, REJECTED, SCREEN, TOO_LONG  # noqa: E402, F401
+from envs.terminus.terminal import Terminal, shortened  # noqa: E402, F401
+
+leave_one_out = leave_one_out_advantages
 
 
 def deal(groups: list[Group], step: int, args: Args) -> list[list[tuple[Episode, float]]]:
-    """Set the advantages, and share the episodes that have one among the ranks, each with its tokens' weight."""
-    for group in groups:
-        advantages = leave_one_out([episode.reward for episode in group], args.min_group_size)
-        if args.shuffle_rewards:
-            advantages = np.random.default_rng([args.seed, step, group[0].task]).permutation(advantages).tolist()
-        for episode, advantage in zip(group, advantages, strict=True):
-            episode.advantage = advantage
-    episodes = list(itertools.chain(*groups))
-    weights = loss_weights([len(episode.sampled) for episode in episodes], args.loss_reduction)
-    useful = [
-        (dataclasses.replace(episode, messages=[]), weight)
-        for episode, weight in zip(episodes, weights, strict=True)
-        if episode.advantage and len(episode.sampled)  # The others count in the weights, and need no pass.
-    ]
-    useful.sort(key=lambda pair: -len(pair[0].tokens))  # So that the ranks finish together.
-    shares = [useful[rank :: dist.get_world_size()] for rank in range(dist.get_world_size())]
-    return [share + [(FILLER, 0.0)] * (max(1, len(shares[0])) - len(share)) for share in shares]  # Or FSDP hangs.
+    set_advantages(groups, step, args)
+    return share_among_ranks(groups, args)
 
 
-def learn(
-    policy: Any, optimizer: torch.optim.Optimizer, share: list[tuple[Episode, float]], args: Args, device: torch.device
-) -> tuple[dict[str, float], int]:
-    """One update. Returns its metrics, and the token positions computed by all ranks."""
-    totals, largest_gap = torch.zeros(5, dtype=torch.float64, device=device), torch.zeros((), device=device)
-    for first in range(0, len(share), args.micro_batch_size):
-        part = share[first : first + args.micro_batch_size]
-        policy.set_requires_all_reduce(first + len(part) == len(share))  # HSDP's replicas talk only once a step.
-        logprobs = policy([episode for episode, _ in part], args.temperature, device)
-        columns = [np.stack(np.broadcast_arrays(e.logprobs, e.advantage, weight)) for e, weight in part]
-        sampler, advantages, weights = torch.from_numpy(np.concatenate(columns, axis=1)).to(device, torch.float32)
-        losses, clipped = token_losses(logprobs, logprobs.detach(), sampler, advantages, args)
-        (loss := losses @ weights).mul(dist.get_world_size()).backward()  # FSDP averages, and the shares must add.
-        gaps, computed = (logprobs.detach() - sampler).abs(), sum(len(episode.tokens) for episode, _ in part)
-        totals += torch.stack([loss.detach(), clipped.sum(), gaps.sum(), *map(loss.new_tensor, (len(gaps), computed))])
-        largest_gap = torch.cat([gaps, largest_gap[None]]).max()
-    dist.all_reduce(totals)
-    dist.all_reduce(largest_gap, dist.ReduceOp.MAX)
-    mean_loss, clipped_tokens, gap, tokens, computed = totals.tolist()
-    metrics = {"loss": mean_loss, "lr": optimizer.param_groups[0]["lr"], "tokens": int(tokens)}
-    if tokens:
-        metrics["clipped"] = clipped_tokens / tokens
-        metrics |= {"logprob_gap": gap / tokens, "logprob_gap_max": largest_gap.item()}
-    return metrics | update(optimizer, args.max_grad_norm, policy.parameters()), int(computed)
-
-
-def train_step(
-    policy: Any, optimizer: torch.optim.Optimizer, groups: list[Group], step: int, args: Args, device: torch.device
-) -> tuple[dict[str, float], int]:
-    """Learn from B groups. They, and most of the metrics, are only on rank 0. Also returns the tokens computed."""
-    share, shares = list[Any]([None]), deal(groups, step, args) if groups else None
-    dist.scatter_object_list(share, shares, group=ranks.patient_group())
-    learnt, computed = learn(policy, optimizer, share[0], args, device)
-    # A group is as old as its first sampled token, however long it queued before that.
-    ages = [step - 1 - min((e.versions[0][0] for e in group if e.versions), default=step - 1) for group in groups]
-    spanning = sum(first != last for group in groups for episode in group for first, last in episode.versions)
-    metrics = summary(groups) | learnt | {"spanning_replies": spanning}
-    metrics |= {"staleness": sum(ages) / args.batch_size, "staleness_max": max(ages, default=0)}
-    return {f"train/{name}": value for name, value in metrics.items()}, computed
-
-
-def summary(groups: list[Group]) -> dict[str, float]:
-    """Masked episodes are left out of the rewards, so that an outage does not look like a worse policy."""
-    episodes = list(itertools.chain(*groups))
-    rewards = [valid for group in groups if (valid := [e.reward for e in group if e.reward is not None])]
-    turns = sum(len(episode.versions) for episode in episodes)
-    columns: dict[str, list[Any]] = {
-        "reward": list(itertools.chain(*rewards)),
-        "success": [reward >= 1 for reward in itertools.chain(*rewards)],
-        "pass_at_group": [max(group) >= 1 for group in rewards],
-        "flat_groups": [min(group) == max(group) for group in rewards],
-        "masked": [episode.reward is None for episode in episodes],
-        "retries": [episode.retries for episode in episodes],
-        "turns": [len(episode.versions) for episode in episodes if turns],
-        "length": [len(episode.tokens) for episode in episodes if turns],
-        "parse_errors": [sum(episode.parse_errors for episode in episodes) / turns] if turns else [],
-    }
-    errors = Counter(f"errors/{episode.error}" for episode in episodes if episode.error)
-    return {name: sum(values) / len(values) for name, values in columns.items() if values} | errors
-
-
-def readable(groups: list[Group], tasks: list[Task], split: str, in_full: int) -> list[dict[str, Any]]:
-    """A record of each episode, with the messages of the first few groups. Warns of the masked ones, by task."""
-    records = [
-        {"split": split, "task": tasks[e.task].name, "path": tasks[e.task].path, "reward": e.reward, "error": e.error}
-        | {"note": e.note, "advantage": e.advantage, "versions": e.versions}
-        | {"messages": e.messages if index < in_full else []}
-        for index, group in enumerate(groups)
-        for e in group
-    ]
-    if masked := Counter(f"{r['path']} ({r['error']})" for r in records if r["reward"] is None):
-        warn("masked: " + ", ".join(f"{count} of {what}" for what, count in masked.most_common(10)))
-    return records
-
-
-@functools.lru_cache(maxsize=1)
-def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(count)  # The generator that numpy promises not to change.
-
-
-def tasks_to_admit(done: int, total: int, trained: Tensor, args: Args) -> list[int]:
-    """What is left of the epoch after `done` steps, and no more than the run will train on. None is ever dropped."""
-    epoch = done // (steps_per_epoch := len(trained) // args.batch_size)
-    order = shuffled(len(trained), args.seed, epoch)[: steps_per_epoch * args.batch_size]
-    return order[~trained.numpy()[order]][: (total - done) * args.batch_size].tolist()
-
-
-def train(
-    store: RunStore,
-    worker: Worker | None,
-    roles: Roles,
-    chat: Chat,
-    tasks: dict[str, list[Task]],
-    total: int,
-    args: Args,
-    device: torch.device,
-) -> None:
-    """All that a trainer rank does."""
-    hub, dtype = list[storage.HubUploads](), compute_dtype(args, device)
-    if args.hub_repo and not args.eval_only:
-        ranks.once(lambda: hub.append(storage.HubUploads(str(args.hub_repo), args.hub_branch, args.hub_private)))
-    folder = storage.fetch_model(str(args.model))
-    policy = load_sharded(folder, Policy, args, device)
-    for layer in policy.lm.model.layers:
-        layer.set_reshard_after_forward(args.reshard_after_forward)
-    policy.lm.generation_config.eos_token_id = sorted(chat.stops)  # For the export.
-    optimizer = make_optimizer(policy, args)
-
-    state = nn.ModuleDict({"policy": policy})  # With the epoch's finished tasks, so that both are saved or neither.
-    state.trained = trained = nn.Parameter(torch.zeros(len(tasks["train"]), dtype=torch.bool), requires_grad=False)
-    listing = json.dumps([(task.path, task.instruction) for task in tasks["train"]])
-    identity = {"model": pretrained.fingerprint(folder), "data": hashlib.sha256(listing.encode()).hexdigest()[:16]}
-    identity |= {name: getattr(args, name) for name in ("batch_size", "seed")}
-    for split in tasks:
-        store.inputs[f"the {split} tasks' files"] = ranks.once(functools.partial(fingerprint, tasks[split]))
-    store.inputs["the templates"] = hashlib.sha256((chat.template + chat.first + chat.later).encode()).hexdigest()[:16]
-    resumed = store.resume(state, optimizer, identity, total) if args.resume else None
-    logger = Logger(args, total, resumed)
-    steps_per_epoch = max(1, len(trained) // args.batch_size)
-    evaluations = due_steps(args.eval_every, args.eval_at_start, steps_per_epoch, total) if tasks["eval"] else set()
-    saves = set() if args.eval_only else due_steps(args.save_every, args.save_at_start, steps_per_epoch, total)
-
-    def export(step: int, name: str) -> None:
-        store.export(policy.lm, chat.tokenizer, dtype, name)
-        for uploads in hub if name != "model" or not args.export_every_save else []:
-            uploads.submit(store.folder / name, f"checkpoints/step_{step}")
-
-    rollouts, done = Rollouts(policy.lm, worker, roles, args, device), resumed or 0
-    rollouts.publish(done, tasks_to_admit(done, total, trained, args) if done < total else [])
-    for step in range(0 if resumed is None else resumed + 1, total + 1):
-        metrics, samples = dict[str, float](), []
-        if step > 0:  # Step 0 trains nothing: it is the model as it came.
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(step - 1, total, args.lr, args.warmup_ratio, args.lr_schedule)
-            began, groups = time.perf_counter(), rollouts.collect("train", args.batch_size)
-            if store.is_asked_to_stop():  # A signal cuts the wait short, since it can last half an hour.
-                rollouts.close()
-                store.stop(step - 1, state, optimizer, identity)
-            waited = time.perf_counter() - began
-            metrics, computed = train_step(policy, optimizer, groups, step, args, device)
-            sampled, costs = rollouts.costs()
-            metrics |= costs | performance(began, computed + sampled, device) | {"perf/trainer_wait_seconds": waited}
-            trained[ranks.once(functools.partial(list, [group[0].task for group in groups]))] = True
-            if ends_epoch := step % steps_per_epoch == 0:  # Nothing is under way: only whole batches were admitted.
-                trained.zero_()
-            began = time.perf_counter()
-            rollouts.publish(step, tasks_to_admit(step, total, trained, args) if ends_epoch else [])
-            metrics |= {"perf/publish_seconds": time.perf_counter() - began, "train/epoch": step / steps_per_epoch}
-            samples = readable(groups, tasks["train"], "train", args.logged_tasks)
-        if step in evaluations:
-            groups = rollouts.collect("eval", len(tasks["eval"]))
-            metrics |= {f"eval/{name}": value for name, value in summary(groups).items()}
-            samples += readable(groups, tasks["eval"], "eval", len(groups))
-        if metrics:
-            logger.samples(step, samples)
-            logger.log(step, metrics)
-        if step in saves and args.export_every_save:
-            export(step, f"exports/step-{step}")
-        if step in saves and args.save_optimizer:
-            store.save(step, state, optimizer, identity)
-
-    rollouts.close()
-    if args.export and not args.eval_only:
-        export(total, "model")
-    logger.close()
-    store.close()
-    ranks.once(lambda: hub[0].finish() if hub else None)
-
-
-def run_oracle(tasks: list[Task], args: Args) -> None:
-    """Each rank checks its share of the tasks."""
-    store, slots = RunStore(args), asyncio.Semaphore(math.ceil(args.max_episodes / dist.get_world_size()))
-    logger = Logger(args, 0)
-
-    async def check(index: int) -> Group:
-        if not (tasks[index].folder / "solution/solve.sh").is_file():
-            return [Episode(index, error="SolutionNotFoundError", note="the task has no solution/solve.sh")]
-        async with slots:
-            return [await play(run_solution, tasks[index], Episode(index), args)]
-
-    async def check_mine() -> list[Group]:
-        share = range(dist.get_rank(), len(tasks), dist.get_world_size())
-        try:
-            async with asyncio.TaskGroup() as running:  # After an error or Ctrl-C, it waits for the sandboxes to stop.
-                mine = [running.create_task(check(index)) for index in share]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
-        return [checked.result() for checked in mine]
-
-    groups = sorted(itertools.chain(*ranks.on_every_rank(lambda: asyncio.run(check_mine()))), key=lambda g: g[0].task)
-    logger.samples(0, readable(groups, tasks, "oracle", len(groups)))
-    logger.log(0, {f"eval/{name}": value for name, value in summary(groups).items()})
-    unsolved = [episode for (episode,) in groups if (episode.reward or 0) < 1]
-    for episode in unsolved:
-        warn(f"{tasks[episode.task].path}: {episode.error or f'reward {episode.reward}'}: {episode.note!r}")
-    say(f"{len(tasks) - len(unsolved)} of {len(tasks)} reference solutions pass")
-    logger.close()
-    store.close()
-
-
-def main(args: Args) -> None:
-    device = init_distributed(args.collective_timeout)
-
-    # Whatever is wrong with the tasks or the sandbox is found, by all ranks together, before any weights are fetched.
-    tasks = {"eval": load_tasks(args, held_out=True) if args.eval_data and not args.oracle else []}
-    tasks["train"] = [] if args.eval_only else load_tasks(args, held_out=False)
-    example = (tasks["train"] or tasks["eval"])[0]
-    if args.sandbox == "local":
-        warn("the local sandbox ignores FROM and has no network: tasks get this machine's programs, and RAM as disk")
-    if args.oracle:
-        ranks.on_every_rank(sandbox.create(example, args.sandbox).check_host)
-        return None if args.dry_run else run_oracle(tasks["train"], args)
-    folder = storage.fetch_model(str(args.model), weights=False)
-    chat, (steps_per_epoch, left_out) = Chat(folder, args), divmod(len(tasks["train"]), args.batch_size)
-    if steps_per_epoch == 0 and not args.eval_only:
-        raise UserError(f"{args.data} has {left_out} tasks, fewer than --batch-size {args.batch_size}")
-    total = 0 if args.eval_only else args.max_steps or args.epochs * steps_per_epoch
-    for task in itertools.chain(*tasks.values()):
-        if (length := len(chat.opening(task))) >= chat.max_length:
-            raise UserError(f"{task.path}: its first prompt has {length:,} tokens; --max-length is {chat.max_length}")
-    prompt = chat.opening(example)
-    say(f"--- the first prompt, of {len(prompt)} tokens before the screen ---\n{chat.tokenizer.decode(prompt)}⟦…⟧")
-    engine = "vLLM" if uses_vllm(args) else "transformers"
-    say(f"{total} steps, {steps_per_epoch} to an epoch, which leaves out {left_out} tasks; sampling with {engine}")
-    if args.dry_run:
-        return None
-    plays = args.engine_ranks == 0 or dist.get_rank() >= dist.get_world_size() - args.engine_ranks
-    ranks.on_every_rank(lambda: sandbox.create(example, args.sandbox).check_host() if plays else None)
-
-    roles = Roles(args)
-    with contextlib.ExitStack() as cleanup:
-        store = RunStore(args) if roles.is_trainer else None
-        worker = Worker(folder, chat, tasks, args.seed + roles.rank, args) if plays else None
-        if worker is not None:
-            cleanup.callback(worker.stop_episodes)
-        if store is not None:
-            train(store, worker, roles, chat, tasks, total, args, device)
-        elif worker is not None:
-            serve_as_engine(worker, roles)
-    return worker.engine.close() if worker is not None else None
+def token_losses(
+    logprobs: Tensor, old: Tensor, sampler: Tensor, advantages: Tensor, args: Args
+) -> tuple[Tensor, Tensor]:
+    """`policy_losses` for a batch that makes several updates: `tis` and `none` then also clip the ratio to `old`."""
+    if args.correction in ("clip", "rollout_is"):
+        return policy_losses(logprobs, sampler, advantages, args)
+    losses, is_clipped = policy_losses(logprobs, old, advantages, dataclasses.replace(args, correction="clip"))
+    weight = (old - sampler).clamp(-20, 20).exp().clamp(max=args.tis_cap) if args.correction == "tis" else 1
+    return weight * losses, is_clipped
 
 
 if __name__ == "__main__":

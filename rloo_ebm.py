@@ -8,11 +8,11 @@ network phi embeds the result. The objective asks for the right features on aver
 REINFORCE with a leave-one-out baseline gives its gradient. Of n samples with features f_j, against the true g:
 
     reward_j = alpha * 2 cos(f_j, g)  -  beta * 2 * mean over l != j of f_j . f_l        (alignment - diversity)
+    loss     = -rl_weight * mean of (reward_j - baseline_j) * log p(token)  +  ce_weight * the row's cross-entropy
 
 Every `stride` tokens of a packed row is an anchor with n rollouts. The row is computed once, as a trunk, and each
-rollout is a branch that sees the row up to its anchor. There is one update per batch, so the probability ratio is
-always 1 and the PPO clip in the authors' settings could never act; there is none here. docs/rloo_ebm.md lists where
-else we differ from their code.
+rollout is a branch that sees the row up to its anchor (`Layout` draws this). There is one update per batch, so the
+PPO clip in the authors' settings could never act; there is none here. docs/rloo_ebm.md lists where else we differ.
 
     torchrun --nproc-per-node 8 rloo_ebm.py --config configs/rloo_ebm_qa_code.yaml
 
@@ -21,16 +21,14 @@ Shapes: B rows, L row length, K anchors, n samples, G rollout length, D feature 
 
 from __future__ import annotations
 
-import ast
-import contextlib
 import functools
 import importlib.util
 import itertools
 import json
 import math
 import os
-import re
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -48,11 +46,14 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from common import UserError, pretrained, ranks, sandbox, storage
+from common import UserError, lockstep, pretrained, ranks, storage
 from common.checkpoint import RunStore
-from common.config import due_steps, is_interval, launch, require
-from common.data import Table, fields_of, parsed, read_rows, text_in
-from common.logging import Logger, performance, say, warn
+from common.config import is_interval, launch, require
+from common.data import Table, fields_of, read_rows, text_in
+from common.logging import performance, prefixed, say, show_example, warn
+from common.optimizers import Combined
+from common.run import Export, Run, Schedule
+from envs import code_benchmarks, sandbox
 
 if TYPE_CHECKING:  # Slow imports wait until they are needed, so that --help is quick.
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -265,37 +266,7 @@ class Args:
     """Seconds for which a failed upload is tried again, while training goes on."""
 
     def __post_init__(self) -> None:
-        sizes = "row_length max_rows first_anchor stride rollout_length batch_size epochs max_steps micro_batch_size"
-        sizes += " shard_size log_every eval_rows rl_horizon ce_horizon kl_horizon unit_test_problems benchmark_samples"
-        scales = "temperature kl_target rff_bandwidth adam_epsilon max_grad_norm collective_timeout benchmark_seconds"
-        scales += " benchmark_max_tokens sandbox_workers engine_memory_gib"
-        require(self, f"{sizes} {scales}", lambda x: x > 0, "above 0")
-        weights = "alignment_weight diversity_weight rl_weight ce_weight kl_weight critic_reward_weight weight_decay"
-        rest = "lr critic_head_lr critic_backbone_lr rl_start seed keep_checkpoints eval_temperature"
-        require(self, f"{weights} {rest} benchmark_temperature", lambda x: 0 <= x < math.inf, "0 or more")
-        require(self, "group_size", lambda x: x >= 2, "at least 2, for a leave-one-out baseline")
-        require(self, "top_p benchmark_top_p", lambda x: 0 < x <= 1, "above 0 and at most 1")
-        require(self, "warmup_ratio", lambda x: 0 <= x <= 1, "from 0 to 1")
-        require(self, "adam_beta1 adam_beta2 critic_ema", lambda x: 0 <= x < 1, "at least 0 and below 1")
-        require(self, "rff_features", lambda x: x >= 0 and x % 2 == 0, "even: a cosine and a sine per frequency")
-        require(self, "critic_reward_weight", lambda x: not x or self.trains_critic, "0 while both critic rates are 0")
-        require(self, "kl_target", lambda x: self.kl_weight > 0, "unset while --kl-weight is 0")
-        require(self, "ce_weight", lambda x: x + self.rl_weight > 0 or self.eval_only, "above 0 while --rl-weight is 0")
-        enough = self.batch_size * self.group_size
-        require(self, "kl_horizon", lambda x: not self.kl_target or x >= enough, "at least one step's rows x samples")
-        intervals = "eval_every save_every benchmark_every"
-        require(self, intervals, is_interval, "a whole number of steps, a share below 1, or epoch")
-        require(self, "s3_output", storage.is_s3, "an s3:// prefix")
-        require(self, "s3_timeout", lambda x: x >= 0, "0 or more")
-        require(self, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
-        if (span := self.row_length - self.first_anchor - self.rollout_length) < 0 or span % self.stride:
-            raise UserError(
-                f"--row-length less --first-anchor and --rollout-length is {span}, not a multiple of --stride"
-            )
-        if not (self.eval_data or self.benchmarks if self.eval_only else self.data):
-            raise UserError(
-                "--eval-only needs --eval-data or a benchmark" if self.eval_only else "training needs --data"
-            )
+        check_settings(self)
 
     @property
     def trains_critic(self) -> bool:
@@ -308,43 +279,20 @@ class Args:
 
 # ---- The method: features, rewards and losses ----
 
-
 Features = tuple[Tensor, Tensor]  # Of an anchor's samples [..., n, D], and of its true continuation [..., 1, D].
 
 
-def pooled_tokens(scored: Tensor, pooling: str) -> Tensor:  # [..., G] -> [..., G]
-    """The tokens whose vectors enter the feature: all the scored ones, or the last of them."""
-    return scored & (scored.cumsum(-1) == scored.sum(-1, keepdim=True)) if pooling == "last_token" else scored
+def feature_layers(layers: int) -> list[int]:
+    """phi joins the residual streams after these of its layers, counted from 1. Later ones are never loaded."""
+    return [max(1, layers * quarters // 4) for quarters in (1, 2, 3)]
 
 
 def pool(hidden: Tensor, scored: Tensor, pooling: str) -> Tensor:  # [..., G, width], [..., G] -> [..., D]
-    """Each token's vector gets unit length, once; the pooled one does not."""
+    """A rollout's feature, from its tokens' joined streams. Each token's gets unit length; the pooled one does not."""
     vectors = F.normalize(hidden.float(), dim=-1) * pooled_tokens(scored, pooling)[..., None]
     if pooling == "concat":
         return vectors.flatten(-2)
     return vectors.sum(-2) if pooling == "last_token" else vectors.mean(-2)
-
-
-def fourier_features(features: Tensor, count: int, bandwidth: float, seed: int) -> Tensor:  # [..., D] -> [..., count]
-    """Unit vectors whose dot products estimate the Gaussian kernel of the originals."""
-    angles = features @ frequencies(features.size(-1), count // 2, seed, features.device) / bandwidth
-    return torch.cat([angles.cos(), angles.sin()], dim=-1) / math.sqrt(count // 2)
-
-
-@functools.cache
-def frequencies(size: int, count: int, seed: int, device: torch.device) -> Tensor:
-    return torch.randn(size, count, generator=torch.Generator().manual_seed(seed)).to(device)
-
-
-def merge_duplicates(samples: Tensor, rollouts: Tensor, pooled: Tensor, documents: Tensor) -> Tensor:
-    """Give equal rollouts exactly equal features, or whitening would blow their rounding noise up to unit length.
-
-    Only the tokens that a pooled one can see are compared. [..., n, D], [..., n, G], [..., G], [..., G] -> [..., n, D]
-    """
-    sees = (documents[..., :, None] == documents[..., None, :]).tril()
-    visible = rollouts * (sees & pooled[..., None]).any(-2)[..., None, :]
-    equal = (visible[..., :, None, :] == visible[..., None, :, :]).all(-1)  # [..., n, n]
-    return samples.take_along_dim(equal.int().argmax(-1)[..., None], dim=-2)  # argmax finds the first.
 
 
 def whiten(samples: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:  # [..., n, D], [..., 1, D] -> 2 x [..., n, D]
@@ -357,26 +305,42 @@ def whiten(samples: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:  # [..., n
 
 
 def alignment_and_diversity(samples: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:  # -> 2 x [..., n]
-    dots = samples @ samples.mT
+    alignment = 2 * F.cosine_similarity(samples, target, dim=-1)
+    dots = samples @ samples.mT  # [..., n, n]
     with_others = dots.sum(-1) - dots.diagonal(dim1=-2, dim2=-1)
-    return 2 * F.cosine_similarity(samples, target, dim=-1), 2 * with_others / (samples.size(-2) - 1)
+    return alignment, 2 * with_others / (samples.size(-2) - 1)
 
 
-def leave_one_out(own: Tensor, diversity: Tensor) -> Tensor:  # [..., n], [..., n] -> [..., n]
+def leave_one_out_baseline(own: Tensor, diversity: Tensor) -> Tensor:  # [..., n], [..., n] -> [..., n]
     """The baseline for rewards `own - diversity`, made without sample j.
 
     Every other sample's diversity holds a pair with j. Those pairs add up to j's own diversity, so that is taken out
     twice, leaving n - 2 terms' worth. The usual mean of the others' rewards would shrink beta by (n - 2) / (n - 1).
     """
     n = own.size(-1)
-    others = (own.sum(-1, keepdim=True) - own) / (n - 1)
-    return others - (diversity.sum(-1, keepdim=True) - 2 * diversity) / (n - 2) if n > 2 else others
+    others_own = (own.sum(-1, keepdim=True) - own) / (n - 1)
+    if n == 2:  # No pair is without j.
+        return others_own
+    return others_own - (diversity.sum(-1, keepdim=True) - 2 * diversity) / (n - 2)
 
 
-def feature_loss(samples: Tensor, target: Tensor) -> Tensor:  # [..., n, D], [..., 1, D] -> [..., n]
-    """Its mean over the samples is an unbiased estimate of the objective, ||E f - g||^2."""
-    _, diversity = alignment_and_diversity(samples, target)
-    return diversity / 2 - 2 * (samples * target).sum(-1) + target.square().sum(-1)
+@torch.no_grad()
+def score_rollouts(
+    pooled: Features, rows: Rows, rollouts: Tensor, head: nn.Module | None, args: Args
+) -> dict[str, Tensor]:
+    """Each sample's reward, its parts and its advantage, [B, K, n] each. All but the last are logged."""
+    samples, target = matched_features(pooled, rows, rollouts, args)  # By default, `pooled` but for rounding.
+    if args.whiten:
+        samples, target = whiten(samples, target)
+    alignment, diversity = alignment_and_diversity(samples, target)
+    own = args.alignment_weight * alignment  # The part of a reward that is not a sum over pairs of samples.
+    if head and args.critic_reward_weight:
+        own = own + args.critic_reward_weight * head(pooled[0])[..., 0]
+    reward = own - args.diversity_weight * diversity
+    advantage = reward - leave_one_out_baseline(own, args.diversity_weight * diversity)
+    if args.shuffle_rewards:
+        advantage = shuffled_within_anchors(advantage, rows)
+    return {"reward": reward, "alignment": alignment, "diversity": diversity, "advantage": advantage}
 
 
 def row_mean(values: Tensor, mask: Tensor) -> Tensor:  # [B, ...], broadcastable to it -> [B]
@@ -391,16 +355,15 @@ def policy_loss(logprobs: Tensor, advantages: Tensor, scored: Tensor) -> Tensor:
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
-    delta = logprobs - reference
-    if estimator == "k3":
-        return ((-delta.clamp(min=-20)).exp() - 1 + delta.clamp(min=-20)).clamp(-10, 10)  # Or inf x 0 in the backward.
-    return (delta if estimator == "k1" else delta.square() / 2).clamp(-10, 10)
-
-
-def critic_loss(fake: Tensor, real: Tensor, kind: str) -> Tensor:  # logits [..., n], [..., 1] -> [..., 1]
-    if kind == "infonce":
-        return torch.cat([real, fake], dim=-1).logsumexp(-1, keepdim=True) - real
-    return F.softplus(-real) + F.softplus(fake).mean(-1, keepdim=True)
+    log_ratio = logprobs - reference
+    if estimator == "k1":
+        estimate = log_ratio
+    elif estimator == "k2":
+        estimate = log_ratio.square() / 2
+    else:
+        log_ratio = log_ratio.clamp(min=-20)  # Or exp overflows, and the backward pass multiplies inf by 0.
+        estimate = (-log_ratio).exp() - 1 + log_ratio
+    return estimate.clamp(-10, 10)
 
 
 def loss_weights(done: int, args: Args) -> tuple[float, float]:
@@ -410,13 +373,298 @@ def loss_weights(done: int, args: Args) -> tuple[float, float]:
     return args.rl_weight * min(max(rising, 0), 1), args.ce_weight * max(falling, 0)
 
 
-def learning_rate(done: int, total: int, peak: float, warmup_ratio: float, schedule: str) -> float:
-    """The rate for the update that follows `done` others."""
-    warmup = math.ceil(warmup_ratio * total)
-    if done < warmup:
-        return peak * done / warmup
-    progress = (done - warmup) / (total - warmup)
-    return peak * {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[schedule]
+def losses(
+    models: Models, rows: Rows, rollouts: Tensor | None, weights: dict[str, float], args: Args
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Each row's loss terms, [B] each, and the scores of its rollouts. A term with no weight is not computed.
+
+    `rows.tokens` is [B, L] and `rollouts` [B, K, n, G]. The masks `rows.scored` [B, L], `rows.scored_rollouts`
+    [B, K, 1, G] and `rows.scored_anchors` [B, K, 1] leave out padding, and whatever the masking flags say.
+    """
+    terms, scores = {}, {}
+    if rollouts is not None and (weights["rl_loss"] or models.critic_head):
+        with torch.no_grad():
+            pooled = models.features(rows, rollouts, args.pooling)  # phi, and then `pool`.
+        scores = score_rollouts(pooled, rows, rollouts, models.head, args)
+        if models.critic_head:  # Off by default. It learns from this batch only after it has scored it.
+            terms["critic_loss"] = critic_term(models, pooled, rows, rollouts, args)
+
+    to_score = rollouts if weights["rl_loss"] or weights["kl"] else None
+    score_rows = weights["ce"] > 0 or to_score is None  # Even a step with no weighted term needs a backward pass.
+    row_logprobs, rollout_logprobs = models.policy(rows, to_score, args.temperature, score_rows)
+    if score_rows:
+        terms["ce"] = row_mean(-row_logprobs, rows.scored[:, 1:])  # [B, L - 1]: nothing predicts the first token.
+    if weights["rl_loss"]:
+        terms["rl_loss"] = policy_loss(rollout_logprobs, scores["advantage"], rows.scored_rollouts)
+    if models.reference:
+        with torch.no_grad():
+            _, reference_logprobs = models.reference(rows, rollouts, args.temperature, score_rows=False)
+        kl = kl_estimate(rollout_logprobs, reference_logprobs, args.kl_estimator)
+        terms["kl"] = row_mean(kl, rows.real[:, rows.slots[:, None]])  # Whatever the masking flags say.
+    return terms, scores
+
+
+# ---- The training step and the loop ----
+
+ON_TERMINAL = ("train/reward", "train/ce", "train/kl", "train/grad_norm", "perf/step_seconds")  # metrics.jsonl has all.
+ON_TERMINAL_IN_EVALUATION = ("eval/feature_loss*", "eval/ce", "eval/*pass@*")
+
+
+def train_step(
+    models: Models, optimizer: torch.optim.Optimizer, data: Stream, step: int, args: Args, device: torch.device
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """One update from one global batch. Returns the metrics and a few rollouts to read."""
+    began = time.perf_counter()
+    rl_weight, ce_weight = loss_weights(step - 1, args)
+    kl_weight = args.kl_weight * models.kl_scale.item()  # The scale stays 1 without --kl-target.
+    weights = {"rl_loss": rl_weight, "ce": ce_weight, "kl": kl_weight, "critic_loss": 1}  # One for each of `losses`.
+    needs_rollouts = rl_weight or models.reference or models.critic_head
+    models.take_tokens_fed()  # Those of an evaluation do not count.
+
+    sums = lockstep.Sums()
+    shown: list[dict[str, Any]] = []
+    for rows in data.micro_batches(data.batch(step - 1), step, device):  # As many on every rank.
+        rollouts = roll_out(models.policy, rows, args.temperature, args) if needs_rollouts else None
+        terms, scores = losses(models, rows, rollouts, weights, args)
+        loss = torch.stack([weights[name] * term.sum() for name, term in terms.items()]).sum() / args.batch_size
+        scaled = loss * dist.get_world_size()  # FSDP averages the ranks' gradients, and the shares must add.
+        scaled.backward()
+        sums.add(**terms)
+        sums.add(**{name: row_mean(it, rows.scored_anchors) for name, it in scores.items() if name != "advantage"})
+        if rollouts is not None and scores and not shown:
+            shown = readable(rows, rollouts, scores, data.tokenizer)
+    sums.add(computed=models.take_tokens_fed())
+    totals = sums.over_ranks()
+    computed = int(totals.pop("computed"))
+    means = {name: total / args.batch_size for name, total in totals.items()}
+
+    outcome = update(optimizer, args.max_grad_norm, *models.clipped_apart())  # Clip, step and zero the gradients.
+    if not outcome["skipped"]:
+        adapt_critic_and_kl(models, means, args)
+
+    mean_loss = sum(weight * means.get(name, 0) for name, weight in weights.items() if name != "critic_loss")
+    metrics = {"loss": mean_loss, **outcome, "lr": optimizer.param_groups[0]["lr"], **means}
+    metrics |= {"rl_weight": rl_weight, "ce_weight": ce_weight, "kl_weight": kl_weight}
+    return prefixed("train", metrics) | performance(began, computed, device), shown
+
+
+def main(args: Args) -> None:
+    device = init_distributed(args.collective_timeout)
+    store = None if args.dry_run else RunStore(args)  # Claims the output folder.
+    inputs = read_inputs(args)  # Whatever is wrong with them is found before any weights are fetched.
+    if store is None:
+        return
+
+    folders = storage.fetch_model(args.model), storage.fetch_model(args.feature_model or args.model)
+    models = Models(*folders, args, device)  # The policy, phi, and any reference or critic.
+    optimizer = with_critic(make_optimizer(models.policy, args), models, args)
+    run = start_run(store, models, optimizer, folders, inputs, args, device)  # Or resume it.
+    evaluations = inputs.schedule.due(args.eval_every, args.eval_at_start)
+    benchmark_steps = inputs.schedule.due(args.benchmark_every, args.eval_at_start)
+
+    for step in run.steps:
+        run.stop_if_asked()
+        if inputs.data and step > 0:  # Step 0 trains nothing: it is the model as it came.
+            begin_step(step, inputs.schedule.total, optimizer, args)  # The learning rate and the seed.
+            run.report(*train_step(models, optimizer, inputs.data, step, args, device))
+            run.report({"train/epoch": step / inputs.schedule.steps_per_epoch})
+        if inputs.held_out and step in evaluations:
+            run.report(*evaluate(models, inputs.held_out, args, device))
+        if inputs.benchmarks and step in benchmark_steps:
+            run.report(*inputs.benchmarks.run(models.policy.lm, device))
+        run.end_step(step)  # Log, and save if it is due.
+    run.finish()  # Export, and wait for the uploads.
+    if inputs.benchmarks:
+        inputs.benchmarks.close()
+
+
+# ======================================================================================================================
+# That is the whole method. Below is its machinery.
+# ======================================================================================================================
+
+
+# ---- Before the first step: the settings, the inputs and the run's folder ----
+
+
+def check_settings(args: Args) -> None:
+    sizes = "row_length max_rows first_anchor stride rollout_length batch_size epochs max_steps micro_batch_size"
+    sizes += " shard_size log_every eval_rows rl_horizon ce_horizon kl_horizon unit_test_problems benchmark_samples"
+    scales = "temperature kl_target rff_bandwidth adam_epsilon max_grad_norm collective_timeout benchmark_seconds"
+    scales += " benchmark_max_tokens sandbox_workers engine_memory_gib"
+    require(args, f"{sizes} {scales}", lambda x: x > 0, "above 0")
+    weights = "alignment_weight diversity_weight rl_weight ce_weight kl_weight critic_reward_weight weight_decay"
+    rest = "lr critic_head_lr critic_backbone_lr rl_start seed keep_checkpoints eval_temperature"
+    require(args, f"{weights} {rest} benchmark_temperature", lambda x: 0 <= x < math.inf, "0 or more")
+    require(args, "group_size", lambda x: x >= 2, "at least 2, for a leave-one-out baseline")
+    require(args, "top_p benchmark_top_p", lambda x: 0 < x <= 1, "above 0 and at most 1")
+    require(args, "warmup_ratio", lambda x: 0 <= x <= 1, "from 0 to 1")
+    require(args, "adam_beta1 adam_beta2 critic_ema", lambda x: 0 <= x < 1, "at least 0 and below 1")
+    require(args, "rff_features", lambda x: x >= 0 and x % 2 == 0, "even: a cosine and a sine per frequency")
+    require(args, "critic_reward_weight", lambda x: not x or args.trains_critic, "0 while both critic rates are 0")
+    require(args, "kl_target", lambda x: args.kl_weight > 0, "unset while --kl-weight is 0")
+    require(args, "ce_weight", lambda x: x + args.rl_weight > 0 or args.eval_only, "above 0 while --rl-weight is 0")
+    enough = args.batch_size * args.group_size
+    require(args, "kl_horizon", lambda x: not args.kl_target or x >= enough, "at least one step's rows x samples")
+    intervals = "eval_every save_every benchmark_every"
+    require(args, intervals, is_interval, "a whole number of steps, a share below 1, or epoch")
+    require(args, "s3_output", storage.is_s3, "an s3:// prefix")
+    require(args, "s3_timeout", lambda x: x >= 0, "0 or more")
+    require(args, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
+    span = args.row_length - args.first_anchor - args.rollout_length
+    if span < 0 or span % args.stride:
+        raise UserError(f"--row-length less --first-anchor and --rollout-length is {span}, not a multiple of --stride")
+    if args.eval_only and not (args.eval_data or args.benchmarks):
+        raise UserError("--eval-only needs --eval-data or a benchmark")
+    if not args.eval_only and not args.data:
+        raise UserError("training needs --data")
+
+
+class Inputs(NamedTuple):
+    tokenizer: PreTrainedTokenizerBase
+    data: Stream | None  # None under --eval-only.
+    held_out: Stream | None
+    benchmarks: Benchmarks | None
+    schedule: Schedule
+
+
+def read_inputs(args: Args) -> Inputs:
+    folder = storage.fetch_model(args.model, weights=False)
+    feature_folder = storage.fetch_model(args.feature_model or args.model, weights=False)
+    tokenizer = pretrained.load_tokenizer(folder)
+    context = load_config(folder).max_position_embeddings
+    if args.feature_model and pretrained.load_tokenizer(feature_folder).get_vocab() != tokenizer.get_vocab():
+        raise UserError(f"--feature-model {args.feature_model} must have the same tokenizer as --model")
+    if args.row_length > min(context, load_config(feature_folder).max_position_embeddings):
+        raise UserError(f"--row-length {args.row_length} is more than the context of --model or --feature-model")
+    held_out = Stream(tokenizer, args, held_out=True) if args.eval_data else None
+    data = None if args.eval_only else Stream(tokenizer, args, held_out=False)
+    benchmarks = Benchmarks(tokenizer, context, args) if args.benchmarks else None
+
+    steps_per_epoch, left_out = divmod(data.rows, args.batch_size) if data else (1, 0)
+    if steps_per_epoch == 0:
+        raise UserError(f"{args.data} fills {left_out} rows, fewer than --batch-size {args.batch_size}")
+    total = (args.max_steps or args.epochs * steps_per_epoch) if data else 0
+    example = data or held_out
+    if example:
+        show(example, args)
+    say(f"{total} steps, {steps_per_epoch} to an epoch, which leaves out {left_out} rows")
+    if data and args.rl_weight and args.rl_start >= total:
+        warn(f"--rl-start {args.rl_start} is past the last update, so features are never matched")
+    return Inputs(tokenizer, data, held_out, benchmarks, Schedule(total, steps_per_epoch))
+
+
+def start_run(
+    store: RunStore,
+    models: Models,
+    optimizer: torch.optim.Optimizer,
+    folders: tuple[Path, Path],
+    inputs: Inputs,
+    args: Args,
+    device: torch.device,
+) -> Run:
+    """Start any engine, and say what a checkpoint holds, what a resume must not change, and what is exported."""
+    folder, feature_folder = folders
+    benchmarks = inputs.benchmarks
+    if benchmarks and benchmarks.uses_vllm:
+        ranks.on_every_rank(lambda: benchmarks.start_vllm(folder, device))
+
+    state = models.changing()
+    identity = {
+        "model": pretrained.fingerprint(folder),
+        "feature_model": pretrained.fingerprint(feature_folder),
+        "row_length": args.row_length,
+        "batch_size": args.batch_size,
+        "seed": args.seed,
+        "trained parts": [name for name, _ in state.named_children()],
+    }
+    if inputs.data:
+        identity |= {"data": inputs.data.table.fingerprint, "rows": inputs.data.rows}
+    store.inputs["the held-out data"] = inputs.held_out and inputs.held_out.table.fingerprint
+    export = Export(models.policy, inputs.tokenizer, compute_dtype(args, device))
+    on_terminal = ON_TERMINAL + ON_TERMINAL_IN_EVALUATION
+    return Run(store, args, inputs.schedule, identity, export, on_terminal, state=state, optimizer=optimizer)
+
+
+# ---- The method's details and optional parts: duplicates, Fourier features, the critic, the adaptive KL weight ----
+
+
+def matched_features(pooled: Features, rows: Rows, rollouts: Tensor, args: Args) -> Features:
+    """The features in which the objective is stated, from the pooled ones."""
+    samples, target = pooled
+    if args.rff_features:
+        samples = fourier_features(samples, args.rff_features, args.rff_bandwidth, args.seed)
+        target = fourier_features(target, args.rff_features, args.rff_bandwidth, args.seed)
+    used = pooled_tokens(rows.scored_rollouts[:, :, 0], args.pooling)
+    return merge_duplicates(samples, rollouts, used, rows.documents[:, rows.slots]), target
+
+
+def pooled_tokens(scored: Tensor, pooling: str) -> Tensor:  # [..., G] -> [..., G]
+    """The tokens whose vectors enter the feature: all the scored ones, or the last of them."""
+    if pooling != "last_token":
+        return scored
+    return scored & (scored.cumsum(-1) == scored.sum(-1, keepdim=True))
+
+
+def merge_duplicates(samples: Tensor, rollouts: Tensor, pooled: Tensor, documents: Tensor) -> Tensor:
+    """Give equal rollouts exactly equal features, or whitening would blow their rounding noise up to unit length.
+
+    Only the tokens that a pooled one can see are compared. [..., n, D], [..., n, G], [..., G], [..., G] -> [..., n, D]
+    """
+    sees = (documents[..., :, None] == documents[..., None, :]).tril()
+    visible = rollouts * (sees & pooled[..., None]).any(-2)[..., None, :]
+    equal = (visible[..., :, None, :] == visible[..., None, :, :]).all(-1)  # [..., n, n]
+    return samples.take_along_dim(equal.int().argmax(-1)[..., None], dim=-2)  # argmax finds the first.
+
+
+def fourier_features(features: Tensor, count: int, bandwidth: float, seed: int) -> Tensor:  # [..., D] -> [..., count]
+    """Unit vectors whose dot products estimate the Gaussian kernel of the originals."""
+    angles = features @ frequencies(features.size(-1), count // 2, seed, features.device) / bandwidth
+    return torch.cat([angles.cos(), angles.sin()], dim=-1) / math.sqrt(count // 2)
+
+
+@functools.cache
+def frequencies(size: int, count: int, seed: int, device: torch.device) -> Tensor:
+    return torch.randn(size, count, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def shuffled_within_anchors(values: Tensor, rows: Rows) -> Tensor:  # [B, K, n] -> [B, K, n]
+    noise = [torch.rand(values.shape[1:], generator=generator, device=values.device) for generator in rows.generators]
+    return values.gather(-1, torch.stack(noise).argsort(-1))
+
+
+def critic_loss(fake: Tensor, real: Tensor, kind: str) -> Tensor:  # logits [..., n], [..., 1] -> [..., 1]
+    if kind == "infonce":
+        return torch.cat([real, fake], dim=-1).logsumexp(-1, keepdim=True) - real
+    return F.softplus(-real) + F.softplus(fake).mean(-1, keepdim=True)
+
+
+def critic_term(models: Models, pooled: Features, rows: Rows, rollouts: Tensor, args: Args) -> Tensor:  # -> [B]
+    if models.critic_backbone:
+        pooled = models.critic_backbone(rows, rollouts, args.pooling)
+    logits = models.critic_head(torch.cat(pooled, dim=2))[..., 0]  # [B, K, n + 1]
+    fake, real = logits.split([args.group_size, 1], dim=-1)
+    return row_mean(critic_loss(fake, real, args.critic_loss), rows.scored_anchors)
+
+
+def with_critic(optimizer: torch.optim.Optimizer, models: Models, args: Args) -> torch.optim.Optimizer:
+    """The policy's optimizer, and beside it one for the critic, if there is one."""
+    parts = (models.critic_head, args.critic_head_lr), (models.critic_backbone, args.critic_backbone_lr)
+    groups = [{"params": list(part.parameters()), "lr": rate} for part, rate in parts if part]
+    if not groups:
+        return optimizer
+    betas = args.adam_beta1, args.adam_beta2
+    return Combined(
+        optimizer, torch.optim.AdamW(groups, betas=betas, eps=args.adam_epsilon, weight_decay=0, fused=True)
+    )
+
+
+def adapt_critic_and_kl(models: Models, means: dict[str, float], args: Args) -> None:
+    """After an update: the critic's moving average follows it, and the KL weight moves towards --kl-target."""
+    for parameter, average in models.critic():
+        average.lerp_(parameter.detach(), 1 - args.critic_ema)
+    if args.kl_target:
+        error = min(max(means["kl"] / args.kl_target - 1, -0.2), 0.2)
+        models.kl_scale.mul_(1 + error * args.batch_size * args.group_size / args.kl_horizon)
 
 
 # ---- Data: one stream of examples, cut into rows ----
@@ -429,11 +677,12 @@ class Stream:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, args: Args, held_out: bool) -> None:
         source, split = (args.eval_data, args.eval_split) if held_out else (args.data, args.data_split)
-        self.tokenizer, self.args = tokenizer, args
+        self.tokenizer = tokenizer
+        self.args = args
         self.table = Table(read_rows(str(source), split, held_out), self.encode)
         if len(self.table) == 0:
             raise UserError(f"{source} holds no examples")
-        self.starts = np.concatenate([[0], self.table.sizes.sum(1).cumsum()])
+        self.starts = np.concatenate([[0], self.table.sizes[:, :2].sum(1).cumsum()])  # Of each example, in the stream.
         self.tokens = int(self.starts[-1]) - 1
         available = math.ceil(self.tokens / args.row_length)
         self.rows = min(available, (args.eval_rows if held_out else args.max_rows) or available)
@@ -442,7 +691,8 @@ class Stream:
             raise UserError(f"{source} ends before the first anchor")
 
     def encode(self, raw: Any, counts: Counter[str]) -> tuple[np.ndarray, np.ndarray]:
-        example, keys = fields_of(raw, "an example"), (self.args.input_key, self.args.label_key)
+        example = fields_of(raw, "an example")
+        keys = self.args.input_key, self.args.label_key
         if "text" in example and not example.keys() & keys:
             example = {keys[0]: "", keys[1]: example["text"]}  # All of it counts as the answer.
         question, answer = (self.token_ids(text_in(example, key)) for key in keys)
@@ -453,17 +703,23 @@ class Stream:
 
     def row(self, index: int | None) -> np.ndarray:  # -> [3, L]: tokens, documents, answer flags
         """`None` gives a row of padding, for a rank with nothing to do."""
-        length, pad = self.args.row_length, self.tokenizer.pad_token_id
-        row = np.array([self.tokenizer.eos_token_id if pad is None else pad, PADDING, 0])[:, None].repeat(length, 1)
+        length = self.args.row_length
+        padding = self.tokenizer.eos_token_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
+        tokens = np.full(length, padding)
+        documents = np.full(length, PADDING)
+        is_answer = np.zeros(length, int)
         if index is not None:
-            first, end = index * length, min((index + 1) * length, self.tokens)
+            first = index * length
+            end = min(first + length, self.tokens)
             for document in range(self.starts.searchsorted(first, "right") - 1, self.starts.searchsorted(end)):
-                question, answer = self.table[document]
-                at = np.arange(max(first, self.starts[document]), min(end, self.starts[document + 1]))
-                within = at - self.starts[document]
-                row[0, at - first] = np.concatenate([question, answer])[within]
-                row[1, at - first], row[2, at - first] = document, within >= len(question)
-        return row
+                question, answer = self.table[document][:2]
+                in_stream = np.arange(max(first, self.starts[document]), min(end, self.starts[document + 1]))
+                in_example = in_stream - self.starts[document]
+                in_row = in_stream - first
+                tokens[in_row] = np.concatenate([question, answer])[in_example]
+                documents[in_row] = document
+                is_answer[in_row] = in_example >= len(question)
+        return np.stack([tokens, documents, is_answer])
 
     def batch(self, done: int) -> list[int]:
         """The rows for the step that follows `done` others. They depend on nothing else: a resume needs no state."""
@@ -473,7 +729,8 @@ class Stream:
 
     def micro_batches(self, batch: list[int], step: int, device: torch.device) -> Iterator[Rows]:
         """This rank's part of a batch. All ranks get as many pieces, or FSDP hangs."""
-        mine, size = batch[dist.get_rank() :: dist.get_world_size()], self.args.micro_batch_size
+        mine = batch[dist.get_rank() :: dist.get_world_size()]
+        size = self.args.micro_batch_size
         for first in range(0, math.ceil(len(batch) / dist.get_world_size()), size):
             indices: list[Any] = mine[first : first + size] or [None]
             # Seeded by step and row, so that a row gets the same rollouts on any rank and after any resume.
@@ -491,18 +748,31 @@ class Rows:
     """A micro-batch with its anchors and masks. Token t of a rollout stands in for row index anchor + t."""
 
     def __init__(self, columns: Tensor, generators: list[torch.Generator], args: Args) -> None:
-        (self.tokens, documents, answers), self.generators = columns, generators  # [B, L] each
-        last_anchor, self.group_size = args.row_length - args.rollout_length, args.group_size
+        self.tokens, documents, answers = columns  # [B, L] each
+        self.generators = generators  # One for each row.
+        self.group_size = args.group_size
+        last_anchor = args.row_length - args.rollout_length
         self.anchors = torch.arange(args.first_anchor, last_anchor + 1, args.stride, device=columns.device)  # [K]
         self.slots = self.anchors[:, None] + torch.arange(args.rollout_length, device=columns.device)  # [K, G]
         self.documents = documents if args.document_masking else torch.zeros_like(documents)
-        self.real = documents != PADDING
-        self.scored = answers.bool() if args.answer_masking else self.real
+        self.real = documents != PADDING  # [B, L]
+        self.scored = answers.bool() if args.answer_masking else self.real  # [B, L]
         self.scored_rollouts = self.scored[:, self.slots][:, :, None]  # [B, K, 1, G]
         if args.drop_crossing_anchors:
             within_one = documents[:, self.anchors - 1] == documents[:, self.slots[:, -1]]
             self.scored_rollouts = self.scored_rollouts & within_one[..., None, None]
         self.scored_anchors = self.scored_rollouts.any(-1)  # [B, K, 1]
+
+
+def show(data: Stream, args: Args) -> None:
+    """Print the start of the first row, and its first anchors' true continuations."""
+    tokens = data.row(0)[0].tolist()
+    anchors = range(args.first_anchor, args.row_length - args.rollout_length + 1, args.stride)
+    say(f"--- the first row, which has {len(anchors)} anchors ---")
+    show_example(str(data.tokenizer.decode(tokens if args.dry_run else tokens[:128])))
+    for anchor in anchors[:3]:
+        target = data.tokenizer.decode(tokens[anchor : anchor + args.rollout_length])
+        say(f"--- after {anchor} tokens, match: {target!r}")
 
 
 # ---- Model: attention over a row and its rollouts, the policy, the feature network ----
@@ -549,8 +819,12 @@ def attention_rule(layout: Layout, fed: Tensor, window: int | None) -> Callable:
 
     def sees(b: Tensor, head: Any, q: Tensor, k: Tensor) -> Tensor:
         q = fed[q]
-        visible = ((k < fork[q]) | ((start[q] <= k) & (k <= q))) & (documents[b, q] == documents[b, k])
-        return visible if window is None else visible & (positions[b, q] - positions[b, k] < window)
+        before_fork = k < fork[q]
+        in_own_segment = (start[q] <= k) & (k <= q)
+        visible = (before_fork | in_own_segment) & (documents[b, q] == documents[b, k])
+        if window is None:
+            return visible
+        return visible & (positions[b, q] - positions[b, k] < window)  # For a model with sliding windows.
 
     return sees
 
@@ -622,21 +896,25 @@ def compiled(function: Callable) -> Callable:
 
 def logits_of(lm: Any, hidden: Tensor) -> Tensor:  # [N, width] -> [N, V] in fp32
     logits = lm.lm_head(hidden).float()
-    if (scale := getattr(lm.config, "logit_scale", 1) / getattr(lm.config, "logits_scaling", 1)) != 1:
+    scale = getattr(lm.config, "logit_scale", 1) / getattr(lm.config, "logits_scaling", 1)  # Cohere's and Granite's.
+    if scale != 1:
         logits = logits * scale
-    if cap := getattr(lm.config, "final_logit_softcapping", None):
+    cap = getattr(lm.config, "final_logit_softcapping", None)  # Gemma's.
+    if cap:
         logits = cap * torch.tanh(logits / cap)
     return logits
 
 
-def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor, temperature: float = 1) -> Tensor:
+def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor, temperature: float = 1, compile: bool = False) -> Tensor:
     """[N, width], [N, any] -> [N, any]. The backward pass recomputes each chunk's logits, so [N, V] never exists."""
 
     def logprobs(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = logits_of(lm, hidden)
-        return (logits if temperature == 1 else logits / temperature).log_softmax(-1).gather(-1, targets)
+        if temperature != 1:
+            logits = logits / temperature
+        return logits.log_softmax(-1).gather(-1, targets)
 
-    score = torch.compile(logprobs, dynamic=True) if getattr(lm, "is_compiled", False) else logprobs
+    score = torch.compile(logprobs, dynamic=True) if compile else logprobs
     chunks = zip(hidden.split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
     return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
 
@@ -648,9 +926,11 @@ class Network(nn.Module):
         super().__init__()
         # Dropout stays off, so that the policy that is scored is the one that sampled. Only the layers themselves are
         # marked as training, which is what activation checkpointing looks at.
-        self.lm, self.tokens_fed = with_our_attention(lm).eval(), 0
+        self.lm = with_our_attention(lm).eval()
         for layer in lm.model.layers:
             layer.training = True
+        self.compiles_head = False  # `load_sharded` turns it on under --compile.
+        self.tokens_fed = 0  # For perf/tokens_computed.
 
     def decode(self, tokens: Tensor, layout: Layout, fed: range | None = None) -> Tensor:  # [B, fed] -> [B, fed, width]
         fed = fed or range(len(layout.fork))
@@ -664,17 +944,21 @@ class Policy(Network):
         self, rows: Rows, rollouts: Tensor | None, temperature: float, score_rows: bool, plain: bool = False
     ) -> tuple[Any, Any]:
         """Log-probs of the rows [B, L - 1] and of the rollouts [B, K, n, G], each None unless asked for."""
-        length, of_rows, of_rollouts = rows.tokens.size(1), None, None
-        # A rollout's last token predicts nothing that is scored, so it is not fed.
-        tokens = rows.tokens if rollouts is None else torch.cat([rows.tokens, rollouts[..., :-1].flatten(1)], dim=1)
-        hidden = self.decode(tokens, Layout(rows, 0 if rollouts is None else rollouts.size(-1) - 1, plain))
+        batch, length = rows.tokens.shape
+        tokens, steps = rows.tokens, 0
+        if rollouts is not None:  # A rollout's last token predicts nothing that is scored, so it is not fed.
+            tokens = torch.cat([rows.tokens, rollouts[..., :-1].flatten(1)], dim=1)
+            steps = rollouts.size(-1) - 1
+        hidden = self.decode(tokens, Layout(rows, steps, plain))  # [B, T, width]
 
         def score(outputs: Tensor, targets: Tensor, temperature: float) -> Tensor:  # [B, N, width], [B, N, any]
-            return chunked_logprobs(self.lm, outputs.flatten(0, 1), targets.flatten(0, 1), temperature)
+            outputs, targets = outputs.flatten(0, 1), targets.flatten(0, 1)
+            return chunked_logprobs(self.lm, outputs, targets, temperature, self.compiles_head)
 
+        of_rows, of_rollouts = None, None
         if score_rows:
-            of_rows = score(hidden[:, : length - 1], rows.tokens[:, 1:, None], 1).view(len(tokens), -1).clone()
-        if rollouts is not None:
+            of_rows = score(hidden[:, : length - 1], rows.tokens[:, 1:, None], 1).view(batch, -1).clone()
+        if rollouts is not None:  # The row's token before an anchor predicts the first tokens of all its rollouts.
             first = score(hidden[:, rows.anchors - 1], rollouts[..., 0], temperature)
             later = score(hidden[:, length:], rollouts[..., 1:].flatten(1)[..., None], temperature)
             of_rollouts = torch.cat([first.view_as(rollouts[..., :1]), later.view_as(rollouts[..., 1:])], dim=-1)
@@ -682,8 +966,10 @@ class Policy(Network):
 
     def sample(self, rows: Rows, temperature: float, top_p: float) -> Tensor:  # -> [B, K, n, G]
         """One pass over the rows, then one per further token for all rollouts at once, on cached keys and values."""
-        length, (anchors, steps) = rows.tokens.size(1), rows.slots.shape
-        layout, drawn = Layout(rows, steps - 1), list[Tensor]()
+        length = rows.tokens.size(1)
+        anchors, steps = rows.slots.shape
+        layout = Layout(rows, steps - 1)
+        drawn: list[Tensor] = []  # For each step, [B, K n].
         hidden = self.decode(rows.tokens, layout, range(length))[:, rows.anchors - 1]
         hidden = hidden.repeat_interleave(rows.group_size, dim=1)  # [B, K n, width]
         for step in range(steps):
@@ -717,25 +1003,31 @@ def filtered(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Te
 
 
 class FeatureNetwork(Network):
-    """phi: the residual stream a quarter, half and three quarters of the way up. Later layers are never loaded."""
+    """phi: the residual stream after each of `feature_layers`, side by side."""
 
     def __init__(self, lm: Any) -> None:
-        self.depths = [max(1, len(lm.model.layers) * quarters // 4) for quarters in (1, 2, 3)]
-        lm.model.layers, lm.model.norm, lm.lm_head = lm.model.layers[: self.depths[-1]], nn.Identity(), nn.Identity()
+        layers = len(lm.model.layers)
+        self.depths = feature_layers(layers)
+        if not self.depths or not all(1 <= depth <= layers for depth in self.depths):
+            raise UserError(f"the feature layers {self.depths} must be among the feature model's, 1 to {layers}")
+        self.width = len(self.depths) * lm.config.hidden_size  # Of a token's vector.
+        lm.model.layers = lm.model.layers[: max(self.depths)]
+        lm.model.norm = nn.Identity()
+        lm.lm_head = nn.Identity()
         super().__init__(lm)
 
     def forward(self, rows: Rows, rollouts: Tensor, pooling: str) -> Features:
-        streams: list[Tensor] = []
-        layers = (self.lm.model.layers[depth - 1] for depth in self.depths)
-        hooks = [layer.register_forward_hook(lambda _, inputs, output: streams.append(output)) for layer in layers]
+        layers = [self.lm.model.layers[depth - 1] for depth in self.depths]
+        outputs: dict[nn.Module, Tensor] = {}
+        hooks = [layer.register_forward_hook(lambda it, _, output: outputs.update({it: output})) for layer in layers]
         # Models that share a tokenizer may pad their embeddings with different numbers of unused rows.
         tokens = torch.cat([rows.tokens, rollouts.flatten(1)], dim=1).clamp(max=self.lm.config.vocab_size - 1)
         self.decode(tokens, Layout(rows, rollouts.size(-1)))
         for hook in hooks:
             hook.remove()
-        hidden = torch.cat(streams, dim=-1)
-        sampled = hidden[:, rows.tokens.size(1) :].unflatten(1, rollouts.shape[1:])  # [B, K, n, G, 3 width]
-        true = hidden[:, rows.slots[:, None]]  # [B, K, 1, G, 3 width]
+        hidden = torch.cat([outputs[layer] for layer in layers], dim=-1)  # [B, T, width]
+        sampled = hidden[:, rows.tokens.size(1) :].unflatten(1, rollouts.shape[1:])  # [B, K, n, G, width]
+        true = hidden[:, rows.slots[:, None]]  # [B, K, 1, G, width]
         return pool(sampled, rows.scored_rollouts, pooling), pool(true, rows.scored_rollouts, pooling)
 
 
@@ -749,9 +1041,10 @@ class Models(nn.Module):
             return load_sharded(folder, lambda lm: wrap(lm).requires_grad_(trained), args, device)
 
         def new_head(trained: bool) -> nn.Module:
-            size = 3 * self.features.lm.config.hidden_size * (args.rollout_length if args.pooling == "concat" else 1)
+            size = self.features.width * (args.rollout_length if args.pooling == "concat" else 1)
             torch.manual_seed(args.seed)
-            shard(head := nn.Linear(size, 1, bias=False).requires_grad_(trained), torch.float32, args, device)
+            head = nn.Linear(size, 1, bias=False).requires_grad_(trained)
+            shard(head, torch.float32, args, device)
             return head
 
         super().__init__()
@@ -761,16 +1054,26 @@ class Models(nn.Module):
         needs_features = args.eval_data or (not args.eval_only and (args.rl_weight or args.trains_critic))
         self.features: Any = load(feature_folder, FeatureNetwork, trained=False) if needs_features else None
         # With a critic, `features` and `head` are the moving averages of the two parts that learn.
-        self.head, self.critic_head, self.critic_backbone = None, None, None
+        self.head: Any = None
+        self.critic_head: Any = None
+        self.critic_backbone: Any = None
         if args.trains_critic and not args.eval_only:
-            self.head, self.critic_head = new_head(trained=False), new_head(trained=True)
-            self.critic_backbone = load(feature_folder, FeatureNetwork, True) if args.critic_backbone_lr else None
+            self.head = new_head(trained=False)
+            self.critic_head = new_head(trained=True)
+            if args.critic_backbone_lr:
+                self.critic_backbone = load(feature_folder, FeatureNetwork, trained=True)
         self.kl_scale = nn.Parameter(torch.ones(1, dtype=torch.float64), requires_grad=False)  # For --kl-target.
 
     def changing(self) -> nn.Module:
-        """What a checkpoint must hold. Frozen networks are read from their folders again."""
-        state, backbones = nn.Module(), ("features", "critic_backbone") if self.critic_backbone else ()
-        for name in ("policy", "kl_scale", "head", "critic_head", *backbones):
+        """What a checkpoint must hold: all but the frozen networks, which are read from their folders again."""
+        names = ["policy", "kl_scale", "head", "critic_head"]
+        if self.critic_backbone:
+            names += ["features", "critic_backbone"]
+        for name, part in self.named_children():  # And any other part that learns.
+            if any(parameter.requires_grad for parameter in part.parameters()):
+                names.append(name)
+        state = nn.Module()
+        for name in names:
             setattr(state, name, getattr(self, name))
         return state
 
@@ -780,11 +1083,15 @@ class Models(nn.Module):
             if part and average:
                 yield from zip(part.parameters(), average.parameters(), strict=True)
 
+    def clipped_apart(self) -> list[list[nn.Parameter]]:
+        """The parameters of the policy, and those of everything else, whose gradient must not shrink the policy's."""
+        self.reshard()
+        others = [part for part in self.children() if part is not self.policy]
+        return [list(self.policy.parameters()), [it for part in others for it in part.parameters()]]
+
     def reshard(self) -> None:
         """With no backward pass to do it, a root's weights would stay gathered, and so go stale or be saved wrongly."""
-        roots: Any = self.children()
-        for root in roots:
-            root.reshard()
+        lockstep.reshard(*self.children())
 
     def take_tokens_fed(self) -> int:
         networks = [module for module in self.children() if isinstance(module, Network)]
@@ -809,122 +1116,12 @@ def load_config(folder: Path) -> PreTrainedConfig:
     return config
 
 
-# ---- Set-up, as in the other scripts: the process group, sharding and the optimizer ----
-
-
-def with_our_attention(lm: Any) -> Any:
-    from transformers import AttentionInterface
-
-    name = f"cleanpost{id(attention)}"  # The registry is global; scripts are not.
-    AttentionInterface.register(name, torch.compiler.disable(attention))  # Or --compile would trace each layout anew.
-    lm.set_attn_implementation(name)
-    return lm
-
-
-def init_distributed(timeout_seconds: float) -> torch.device:
-    """Join torchrun's process group, or make one of a single rank under plain python."""
-    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if not dist.is_initialized():
-        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), **alone)
-    return device
-
-
-def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
-    """Build the model with no weights, shard `wrap(model)`, and let each rank read its own slices from the files."""
-    lm = pretrained.empty_model(folder, load_config(folder))
-    if args.activation_checkpointing:
-        lm.gradient_checkpointing_enable({"use_reentrant": False})
-    root, lm.is_compiled = wrap(lm), args.compile
-    for layer in lm.model.layers if args.compile else []:  # The layers share one graph, for all lengths.
-        layer.forward = torch.compile(layer.forward, dynamic=True)
-    for module in (*lm.model.layers, root):  # The root holds the embedding and the head, which may be one weight.
-        shard(module, compute_dtype(args, device), args, device)
-
-    buffers = dict(lm.named_buffers())  # Such as RoPE's frequencies: computed, not stored, and erased by to_empty.
-    root.to_empty(device="cpu" if args.cpu_offload else device)
-    for name, buffer in buffers.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(lm.get_submodule(owner), attribute, buffer.to(device))
-    pretrained.read_weights(lm, folder)
-    return root
-
-
-def shard(module: nn.Module, dtype: torch.dtype, args: Args, device: torch.device) -> None:
-    from torch.distributed import fsdp
-
-    fsdp.fully_shard(
-        module,
-        mesh=device_mesh(device.type, args.shard_size or dist.get_world_size(), args.collective_timeout),
-        mp_policy=fsdp.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        offload_policy=fsdp.CPUOffloadPolicy(device.type == "cuda") if args.cpu_offload else fsdp.OffloadPolicy(),
-    )
-
-
-@functools.cache
-def device_mesh(device_type: str, shard_size: int, timeout_seconds: float) -> dist.DeviceMesh:
-    replicas, left_over = divmod(dist.get_world_size(), shard_size)
-    if left_over:
-        raise UserError(f"--shard-size {shard_size} does not divide the {dist.get_world_size()} ranks")
-    sizes = {"replicate": replicas, "shard": shard_size} if replicas > 1 else {"shard": shard_size}
-    mesh = dist.init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    for group in mesh.get_all_groups():  # They do not inherit it.
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout_seconds), group)
-    return mesh
-
-
-def compute_dtype(args: Args, device: torch.device) -> torch.dtype:
-    is_half = args.precision == "bf16" or (args.precision == "auto" and device.type == "cuda")
-    return torch.bfloat16 if is_half else torch.float32
-
-
-def make_optimizer(model: nn.Module, args: Args) -> torch.optim.AdamW:
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": args.weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},  # Biases and norms.
-    ]
-    return torch.optim.AdamW(groups, args.lr, (args.adam_beta1, args.adam_beta2), args.adam_epsilon, fused=True)
-
-
-def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float:
-    """Clip by the norm over all shards, and return that norm as it was before."""
-    grads: list[Any] = [parameter.grad for parameter in parameters]
-    shards = [grad.to_local() for grad in grads]
-    # Row by row, then in fp64. A CPU's fp32 norm of a whole matrix is off by 1e-5, differently for each sharding.
-    squares = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards]).double().square().sum()
-    dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
-    if not math.isfinite(norm := squares.sqrt().item()):
-        raise UserError(f"the gradient norm is {norm}")
-    if norm > max_norm:
-        torch._foreach_mul_(shards, max_norm / norm)
-    return norm
-
-
-def update(optimizer: torch.optim.Optimizer, max_norm: float, *parts: Iterable[nn.Parameter]) -> dict[str, float]:
-    """Clip each part's gradient and step, unless one is not finite. The ranks share the norms, and skip as one."""
-    counts = optimizer.param_groups[0]
-    try:
-        norms = [clip_gradients(parameters, max_norm) for parameters in parts]
-    except UserError as error:
-        norms, counts["skipped"] = [], counts.get("skipped", 0) + 1
-        if counts["skipped"] == 3:
-            raise UserError(f"{error}, after two other updates in a row were skipped") from error
-        warn(f"an update is skipped: {error}")
-    else:
-        counts["skipped"] = 0
-        optimizer.step()
-    optimizer.zero_grad()
-    return {"grad_norm": norms[0], "skipped": 0} if norms else {"skipped": 1}
-
-
-# ---- Training and evaluation ----
+# ---- Sampling and evaluation ----
 
 
 @torch.no_grad()
 def roll_out(policy: Any, rows: Rows, temperature: float, args: Args) -> Tensor:  # -> [B, K, n, G]
+    lockstep.check_in("sampling")
     for layer in policy.lm.model.layers:
         layer.set_reshard_after_forward(not args.gather_for_sampling)
     rollouts = policy.sample(rows, temperature, args.top_p)
@@ -934,115 +1131,23 @@ def roll_out(policy: Any, rows: Rows, temperature: float, args: Args) -> Tensor:
     return rollouts
 
 
-def matched_features(pooled: Features, rows: Rows, rollouts: Tensor, args: Args) -> Features:
-    """The features in which the objective is stated, from the pooled ones."""
-    samples, target = (
-        fourier_features(features, args.rff_features, args.rff_bandwidth, args.seed) if args.rff_features else features
-        for features in pooled
-    )
-    used = pooled_tokens(rows.scored_rollouts[:, :, 0], args.pooling)
-    return merge_duplicates(samples, rollouts, used, rows.documents[:, rows.slots]), target
-
-
-@torch.no_grad()
-def score_rollouts(
-    pooled: Features, rows: Rows, rollouts: Tensor, head: nn.Module | None, args: Args
-) -> dict[str, Tensor]:
-    """Each sample's reward, its parts and its advantage, [B, K, n] each."""
-    samples, target = matched_features(pooled, rows, rollouts, args)
-    alignment, diversity = alignment_and_diversity(*whiten(samples, target) if args.whiten else (samples, target))
-    own = args.alignment_weight * alignment
-    if head and args.critic_reward_weight:
-        own = own + args.critic_reward_weight * head(pooled[0])[..., 0]
-    reward = own - args.diversity_weight * diversity
-    advantage = reward - leave_one_out(own, args.diversity_weight * diversity)
-    if args.shuffle_rewards:
-        noise = torch.stack([torch.rand(reward.shape[1:], generator=g, device=reward.device) for g in rows.generators])
-        advantage = advantage.gather(-1, noise.argsort(-1))
-    return {"reward": reward, "alignment": alignment, "diversity": diversity, "advantage": advantage}
-
-
-def losses(
-    models: Models, rows: Rows, rollouts: Tensor | None, weights: dict[str, float], args: Args
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Each row's loss terms, [B] each, and the scores of its rollouts. A term with no weight is not computed."""
-    terms, scores = {}, {}
-    if rollouts is not None and (weights["rl_loss"] or models.critic_head):
-        with torch.no_grad():
-            pooled = models.features(rows, rollouts, args.pooling)
-        scores = score_rollouts(pooled, rows, rollouts, models.head, args)
-        if models.critic_head:  # It learns from this batch only after it has scored it.
-            pooled = models.critic_backbone(rows, rollouts, args.pooling) if models.critic_backbone else pooled
-            fake, real = models.critic_head(torch.cat(pooled, dim=2))[..., 0].split([args.group_size, 1], dim=-1)
-            terms["critic_loss"] = row_mean(critic_loss(fake, real, args.critic_loss), rows.scored_anchors)
-
-    to_score = rollouts if weights["rl_loss"] or weights["kl"] else None
-    score_rows = weights["ce"] > 0 or to_score is None  # Even a step with no weighted term needs a backward pass.
-    of_rows, of_rollouts = models.policy(rows, to_score, args.temperature, score_rows)
-    if of_rows is not None:
-        terms["ce"] = row_mean(-of_rows, rows.scored[:, 1:])
-    if weights["rl_loss"]:
-        terms["rl_loss"] = policy_loss(of_rollouts, scores["advantage"], rows.scored_rollouts)
-    if models.reference:
-        with torch.no_grad():
-            _, reference = models.reference(rows, rollouts, args.temperature, False)
-        kl = kl_estimate(of_rollouts, reference, args.kl_estimator)
-        terms["kl"] = row_mean(kl, rows.real[:, rows.slots[:, None]])
-    return terms, scores
-
-
-def train_step(
-    models: Models, optimizer: torch.optim.Optimizer, data: Stream, step: int, args: Args, device: torch.device
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """One update from one global batch. Returns the metrics and a few rollouts to read."""
-    began, sums, shown = time.perf_counter(), Counter[str](), list[dict[str, Any]]()
-    rl_weight, ce_weight = loss_weights(step - 1, args)
-    weights = {"rl_loss": rl_weight, "ce": ce_weight, "kl": args.kl_weight * models.kl_scale.item(), "critic_loss": 1}
-    models.take_tokens_fed()
-    for rows in data.micro_batches(data.batch(step - 1), step, device):
-        needs_rollouts = rl_weight or models.reference or models.critic_head
-        rollouts = roll_out(models.policy, rows, args.temperature, args) if needs_rollouts else None
-        terms, scores = losses(models, rows, rollouts, weights, args)
-        share = torch.stack([weights[name] * term.sum() for name, term in terms.items()]).sum() / args.batch_size
-        (share * dist.get_world_size()).backward()  # FSDP averages over ranks, and the shares must add.
-        means = {name: row_mean(score, rows.scored_anchors) for name, score in scores.items() if name != "advantage"}
-        sums.update({name: values.sum().item() / args.batch_size for name, values in (terms | means).items()})
-        if rollouts is not None and scores and not shown:
-            shown = readable(rows, rollouts, scores, data.tokenizer)
-
-    sums["tokens"] = models.take_tokens_fed()
-    totals = sum_over_ranks(sums, device)
-    models.reshard()
-    metrics = {"loss": sum(weights[name] * totals.get(name, 0) for name in ("rl_loss", "ce", "kl"))}
-    parts = [list(models.policy.parameters()), [parameter for parameter, _ in models.critic()]]
-    metrics |= update(optimizer, args.max_grad_norm, *filter(None, parts))
-    for parameter, average in [] if metrics["skipped"] else models.critic():
-        average.lerp_(parameter.detach(), 1 - args.critic_ema)
-    if args.kl_target and not metrics["skipped"]:
-        error = min(max(totals["kl"] / args.kl_target - 1, -0.2), 0.2)
-        models.kl_scale.mul_(1 + error * args.batch_size * args.group_size / args.kl_horizon)
-
-    computed = int(totals.pop("tokens"))
-    metrics |= {"lr": optimizer.param_groups[0]["lr"], **totals}
-    metrics |= {"rl_weight": rl_weight, "ce_weight": ce_weight, "kl_weight": weights["kl"]}
-    return {f"train/{name}": value for name, value in metrics.items()} | performance(began, computed, device), shown
-
-
-def sum_over_ranks(sums: Counter[str], device: torch.device) -> dict[str, float]:
-    totals = torch.tensor(list(sums.values()), dtype=torch.float64, device=device)
-    dist.all_reduce(totals)
-    return dict(zip(sums, totals.tolist(), strict=True))
-
-
 def readable(rows: Rows, rollouts: Tensor, scores: dict[str, Tensor], tokenizer: Any) -> list[dict[str, Any]]:
     """The first row's middle anchor, with one record for each of its samples."""
-    row, k = rows.tokens[0].tolist(), len(rows.anchors) // 2
-    anchor, length = int(rows.anchors[k]), rollouts.size(-1)
-    texts = {"prefix": tokenizer.decode(row[:anchor][-48:]), "target": tokenizer.decode(row[anchor : anchor + length])}
+    row = rows.tokens[0].tolist()
+    k = len(rows.anchors) // 2
+    anchor = int(rows.anchors[k])
+    target = row[anchor : anchor + rollouts.size(-1)]
+    texts = {"prefix": tokenizer.decode(row[:anchor][-48:]), "target": tokenizer.decode(target)}
     return [
         texts | {"rollout": tokenizer.decode(tokens)} | {name: score[0, k, j].item() for name, score in scores.items()}
         for j, tokens in enumerate(rollouts[0, k].tolist())
     ]
+
+
+def feature_loss(samples: Tensor, target: Tensor) -> Tensor:  # [..., n, D], [..., 1, D] -> [..., n]
+    """Its mean over the samples is an unbiased estimate of the objective, ||E f - g||^2."""
+    _, diversity = alignment_and_diversity(samples, target)
+    return diversity / 2 - 2 * (samples * target).sum(-1) + target.square().sum(-1)
 
 
 @torch.no_grad()
@@ -1050,111 +1155,45 @@ def evaluate(
     models: Models, data: Stream, args: Args, device: torch.device
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
     """Plain cross-entropy per token, and the unwhitened objective per row. Every evaluation uses the same seeds."""
-    sums, shown = Counter[str](), list[dict[str, Any]]()
     temperature = args.temperature if args.eval_temperature is None else args.eval_temperature
+    sums = lockstep.Sums()
+    shown: list[dict[str, Any]] = []
     for rows in data.micro_batches(list(range(data.rows)), 0, device):
-        logprobs, _ = models.policy(rows, None, 1, True, plain=True)
+        logprobs, _ = models.policy(rows, None, temperature=1, score_rows=True, plain=True)
+        sums.add(ce=-logprobs * rows.real[:, 1:], tokens=rows.real[:, 1:])
+
         rollouts = roll_out(models.policy, rows, temperature, args)
         samples, target = matched_features(models.features(rows, rollouts, args.pooling), rows, rollouts, args)
         alignment, diversity = alignment_and_diversity(samples, target)
         scores = {"alignment": alignment, "diversity": diversity, "feature_loss": feature_loss(samples, target)}
-        values = {name: row_mean(score, rows.scored_anchors).double() for name, score in scores.items()}
-        values |= {"squares": values["feature_loss"].square(), "rows": rows.scored_anchors.flatten(1).any(1)}
-        values |= {"ce": -logprobs * rows.real[:, 1:], "tokens": rows.real[:, 1:]}
-        sums.update({name: value.sum().item() for name, value in values.items()})
-        shown = shown or [record | {"split": "eval"} for record in readable(rows, rollouts, scores, data.tokenizer)]
+        by_row = {name: row_mean(score, rows.scored_anchors).double() for name, score in scores.items()}
+        sums.add(**by_row, squares=by_row["feature_loss"].square(), rows=rows.scored_anchors.flatten(1).any(1))
+        if not shown:
+            shown = [record | {"split": "eval"} for record in readable(rows, rollouts, scores, data.tokenizer)]
     models.reshard()
-    totals = sum_over_ranks(sums, device)
-    if not (count := totals["rows"]):
+
+    totals = sums.over_ranks()
+    count = totals["rows"]
+    if count == 0:
         raise UserError(f"no anchor of {args.eval_data} is scored: see --answer-masking and --drop-crossing-anchors")
     means = {name: totals[name] / count for name in scores}
     variance = max(totals["squares"] / count - means["feature_loss"] ** 2, 0)
-    means |= {"feature_loss_error": math.sqrt(variance / max(count - 1, 1)), "ce": totals["ce"] / totals["tokens"]}
-    return {f"eval/{name}": value for name, value in means.items()}, shown
+    means["feature_loss_error"] = math.sqrt(variance / max(count - 1, 1))
+    means["ce"] = totals["ce"] / totals["tokens"]
+    return prefixed("eval", means), shown
 
 
-# ---- Code benchmarks ----
-
-
-class Problem(NamedTuple):
-    prompt: str
-    opening: str  # If the prompt ends inside the program: the code so far.
-    tests: list[str]
-    prompt_ids: list[int]
-
-
-def read_problem(raw: Any, tokenizer: PreTrainedTokenizerBase, input_key: str) -> Problem:
-    record, opening = fields_of(raw, "a problem"), ""
-    tests = parsed(record.get("unit_tests") or record.get("test_list") or [], list, "the tests")
-    if "entry_point" in record:  # HumanEval
-        prompt = opening = text_in(record, "prompt")
-        tests = [text_in(record, "test"), f"check({text_in(record, 'entry_point')})"]
-    elif not tests or not all(isinstance(test, str) for test in tests):
-        raise UserError(f"no `unit_tests` or `test_list` of Python source, nor `entry_point`, among {list(record)}")
-    elif "test_list" in record and "question" not in record and record.keys() & {"text", "prompt"}:  # MBPP
-        task = text_in(record, "text" if "text" in record else "prompt")
-        prompt = f'"""\n{task}\n{tests[0]}\n"""\n'  # Only a test tells the function's name.
-    else:
-        prompt = text_in(record, input_key if input_key in record else "question")
-        if "```python" in (prefix := record.get("prefix", "")):  # The reply, begun for the model.
-            prefix = re.sub(r"\n\n\Z", "\n", prefix)  # After a blank line, a model takes the function to be over.
-            prompt, opening = f"{prompt}\n{prefix}", prefix.rpartition("```python")[2]
-    tests = [*record.get("test_imports", []), record.get("test_setup_code", ""), *tests]
-    return Problem(prompt, opening, tests, tokenizer(prompt, add_special_tokens=False)["input_ids"])
-
-
-def extract_program(completion: str, opening: str) -> str:
-    """The first stretch of a completion, fenced or not, that defines something; failing that, the first that parses."""
-    candidates, given = [], list(map(ast.dump, parsable_part(opening)))
-    for text in re.split(r"^[ \t]*```.*\n?|```(?:python)?[ \t]*$", completion, flags=re.MULTILINE):
-        code = re.search(r"^(def|class|import|from|@)\b", text, re.MULTILINE)  # Where it starts after any prose.
-        for source in (text, text[code.start() :]) if code else (text,):
-            body = parsable_part(opening + source)
-            if list(map(ast.dump, body)) != given:  # It adds something to the opening.
-                candidates.append(body)
-    definitions = ast.FunctionDef | ast.ClassDef
-    body = next((b for b in candidates if any(isinstance(node, definitions) for node in b)), next(iter(candidates), []))
-    # Models follow a solution with demonstrations, such as print(f(input())). Those may fail without failing it.
-    ignore = [ast.ExceptHandler(ast.Name("Exception"), None, [ast.Pass()])]
-    kept = (
-        node if isinstance(node, definitions | ast.ImportFrom) else ast.Try([node], ignore, [], []) for node in body
-    )
-    return "\n".join(map(ast.unparse, kept))
-
-
-def parsable_part(source: str) -> list[ast.stmt]:
-    """The statements before prose or a cut-off end. They are parsed, never run, outside the sandbox."""
-    for end in [len(source), *reversed([match.start() for match in re.finditer(r"^\S", source, re.MULTILINE)])]:
-        with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-            ast.unparse(module := ast.parse(source[:end]))  # Some nesting is too deep only for the way back.
-            return module.body
-    return []
-
-
-def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold one that passes. It is unbiased."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+# ---- Code benchmarks: the policy writes the programs here, and envs/code_benchmarks.py grades them ----
 
 
 class Benchmarks:
     """pass@k of the current policy. Each rank writes and runs the programs for its share of the problems."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, context: int, args: Args) -> None:
-        self.tokenizer, self.args, self.problems = tokenizer, args, list[tuple[str, Problem]]()
-        self.llm: Any = None
-        for name, source in args.benchmarks.items():
-            limit = args.unit_test_problems if name == "unit_tests" else None
-            records = list(itertools.islice(read_rows(source, args.benchmark_split, True, prefer="test"), limit))
-            if not records:
-                raise UserError(f"{source} holds no problems")
-            for where, record in records:
-                try:
-                    self.problems.append((name, problem := read_problem(record, tokenizer, args.input_key)))
-                    if not 0 < len(problem.prompt_ids) <= context - args.benchmark_max_tokens:
-                        raise UserError(f"the prompt is empty, or with its program passes the context of {context}")
-                except UserError as error:
-                    raise UserError(f"{where}: {error}") from error
-            say(f"{source}: {len(records)} problems")
+        self.tokenizer = tokenizer
+        self.args = args
+        self.problems = code_benchmarks.read_problems(tokenizer, context, args)
+        self.llm: Any = None  # vLLM, once it has started.
         self.length = max(len(problem.prompt_ids) for _, problem in self.problems) + args.benchmark_max_tokens
         self.uses_vllm = args.engine != "transformers" and importlib.util.find_spec("vllm") is not None
         if args.engine == "vllm" and not self.uses_vllm:
@@ -1162,13 +1201,7 @@ class Benchmarks:
         self.workers = args.sandbox_workers or sandbox.default_workers()
         ranks.on_every_rank(sandbox.check)
         own = [problem for name, problem in self.problems if name == "unit_tests"]
-        if empty := ranks.once(lambda: sum(all(sandbox.run_tests("", problem.tests, 10)[0]) for problem in own)):
-            complaint = (
-                f"an empty program passes {empty} of {args.unit_tests}'s problems: tests must run, not only define"
-            )
-            if empty == len(own):
-                raise UserError(complaint)
-            warn(complaint)
+        code_benchmarks.check_tests_can_fail(own, str(args.unit_tests))
 
     def start_vllm(self, folder: Path, device: torch.device) -> None:
         """One engine in each rank's own process, beside its shards. It sleeps, holding no GPU memory, until needed."""
@@ -1196,14 +1229,15 @@ class Benchmarks:
         torch.cuda.empty_cache()
         self.llm.wake_up(tags=["weights"])
         dtype = compute_dtype(self.args, device)
-        weights = ((name, pretrained.whole(weight, dtype)) for name, weight in lm.state_dict().items())
+        weights = ((name, pretrained.gathered(weight, dtype)) for name, weight in lm.state_dict().items())
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         self.llm.wake_up()
         self.llm.reset_prefix_cache()
 
     def write_with_vllm(self, lm: Any, mine: list[int], device: torch.device) -> list[list[int]]:
         self.wake_vllm(lm, device)
-        args, count = self.args, self.args.benchmark_samples
+        args = self.args
+        count = args.benchmark_samples
         sampling = functools.partial(
             importlib.import_module("vllm").SamplingParams,
             temperature=args.benchmark_temperature,
@@ -1221,11 +1255,12 @@ class Benchmarks:
         """On a whole copy of the model, since ranks finish at different times and cannot gather shards together."""
         from transformers import AutoModelForCausalLM, GenerationConfig
 
-        args, dtype = self.args, compute_dtype(self.args, device)
+        args = self.args
+        dtype = compute_dtype(args, device)
         with device:
             copy = AutoModelForCausalLM.from_config(deepcopy(lm.config), dtype=dtype, attn_implementation="sdpa").eval()
         for name, weight in copy.named_parameters():
-            weight.copy_(pretrained.whole(lm.get_parameter(name), dtype))
+            weight.copy_(pretrained.gathered(lm.get_parameter(name), dtype))
         sampling = {"temperature": args.benchmark_temperature, "top_p": args.benchmark_top_p, "top_k": 0}
         copy.generation_config = GenerationConfig(
             max_new_tokens=args.benchmark_max_tokens,
@@ -1247,18 +1282,19 @@ class Benchmarks:
     @torch.no_grad()
     def run(self, lm: Any, device: torch.device) -> tuple[dict[str, float], list[dict[str, Any]]]:
         mine = list(range(dist.get_rank(), len(self.problems), dist.get_world_size()))
-        completions = (self.write_with_vllm if self.llm else self.write_with_transformers)(lm, mine, device)
-        stops, count = self.stop_ids(lm), self.args.benchmark_samples
+        write = self.write_with_vllm if self.llm else self.write_with_transformers
+        completions = write(lm, mine, device)
+        stops = self.stop_ids(lm)
+        count = self.args.benchmark_samples
 
         def grade(index: int, tokens: list[int]) -> dict[str, Any]:
             name, problem = self.problems[index]
             # Decoded after the prompt: on its own, a SentencePiece completion would lose its first space.
             ids = [*problem.prompt_ids, *itertools.takewhile(lambda token: token not in stops, tokens)]
             completion = str(self.tokenizer.decode(ids))[len(self.tokenizer.decode(problem.prompt_ids)) :]
-            program = extract_program(completion, problem.opening)
-            results, note = sandbox.run_tests(program, problem.tests, self.args.benchmark_seconds)
+            passed, note = code_benchmarks.grade_completion(problem, completion, self.args.benchmark_seconds)
             texts = {"prompt": problem.prompt, "completion": completion, "note": note}
-            return {"benchmark": name, "problem": index, "passed": all(results)} | texts
+            return {"benchmark": name, "problem": index, "passed": passed} | texts
 
         with ThreadPoolExecutor(self.workers) as pool:
             graded = ranks.on_every_rank(lambda: list(pool.map(grade, np.repeat(mine, count).tolist(), completions)))
@@ -1267,99 +1303,176 @@ class Benchmarks:
         metrics = {}
         for name, k in itertools.product(self.args.benchmarks, sorted({1, count})):
             own = [index for index, (its_name, _) in enumerate(self.problems) if its_name == name]
-            metrics[f"eval/{name}_pass@{k}"] = sum(pass_at_k(count, passed[index], k) for index in own) / len(own)
+            chances = [code_benchmarks.pass_at_k(count, passed[index], k) for index in own]
+            metrics[f"eval/{name}_pass@{k}"] = sum(chances) / len(own)
         return metrics, records
 
-
-def show(data: Stream, args: Args) -> None:
-    """Print the start of the first row, and its first anchors' true continuations."""
-    tokens = data.row(0)[0].tolist()
-    anchors = range(args.first_anchor, args.row_length - args.rollout_length + 1, args.stride)
-    say(f"--- the first row, which has {len(anchors)} anchors ---")
-    say(str(data.tokenizer.decode(tokens if args.dry_run else tokens[:128])))
-    for anchor in anchors[:3]:
-        target = data.tokenizer.decode(tokens[anchor : anchor + args.rollout_length])
-        say(f"--- after {anchor} tokens, match: {target!r}")
+    def close(self) -> None:
+        """Call it last: vLLM takes the process group with it."""
+        if self.llm:
+            self.llm.llm_engine.engine_core.shutdown()
 
 
-def main(args: Args) -> None:
-    device = init_distributed(args.collective_timeout)
-    store = None if args.dry_run else RunStore(args)
+# ---- Set-up, the same in every script: the process group, sharding, the optimizer and its schedule ----
 
-    # Whatever is wrong with the data or the sandbox is found before the weights are even downloaded.
-    sources = args.model, args.feature_model or args.model
-    folder, feature_folder = (storage.fetch_model(source, weights=False) for source in sources)
-    tokenizer, context = pretrained.load_tokenizer(folder), load_config(folder).max_position_embeddings
-    if args.feature_model and pretrained.load_tokenizer(feature_folder).get_vocab() != tokenizer.get_vocab():
-        raise UserError(f"--feature-model {args.feature_model} must have the same tokenizer as --model")
-    if args.row_length > min(context, load_config(feature_folder).max_position_embeddings):
-        raise UserError(f"--row-length {args.row_length} is more than the context of --model or --feature-model")
-    held_out = Stream(tokenizer, args, held_out=True) if args.eval_data else None
-    data = None if args.eval_only else Stream(tokenizer, args, held_out=False)
-    benchmarks = Benchmarks(tokenizer, context, args) if args.benchmarks else None
-    steps_per_epoch, left_out = divmod(data.rows, args.batch_size) if data else (1, 0)
-    if steps_per_epoch == 0:
-        raise UserError(f"{args.data} fills {left_out} rows, fewer than --batch-size {args.batch_size}")
-    total = args.max_steps or args.epochs * steps_per_epoch if data else 0
-    if example := data or held_out:
-        show(example, args)
-    say(f"{total} steps, {steps_per_epoch} to an epoch, which leaves out {left_out} rows")
-    if data and args.rl_weight and args.rl_start >= total:
-        warn(f"--rl-start {args.rl_start} is past the last update, so features are never matched")
-    if store is None:
-        return
 
-    folder, feature_folder = (storage.fetch_model(source) for source in sources)
-    models = Models(folder, feature_folder, args, device)
-    if benchmarks and benchmarks.uses_vllm:
-        ranks.on_every_rank(lambda: benchmarks.start_vllm(folder, device))
-    optimizer = make_optimizer(models.policy, args)
-    peaks = [args.lr] * len(optimizer.param_groups)
-    for part, peak in ((models.critic_head, args.critic_head_lr), (models.critic_backbone, args.critic_backbone_lr)):
-        if part:
-            optimizer.add_param_group({"params": list(part.parameters()), "weight_decay": 0.0})
-            peaks.append(peak)
+def with_our_attention(lm: Any) -> Any:
+    from transformers import AttentionInterface
 
-    state = models.changing()
-    identity: dict[str, Any] = {"model": pretrained.fingerprint(folder)}
-    identity |= {"feature_model": pretrained.fingerprint(feature_folder)}
-    identity |= {"data": data.table.fingerprint, "rows": data.rows} if data else {}
-    identity |= {name: getattr(args, name) for name in ("row_length", "batch_size", "seed")}
-    identity |= {"trained parts": [name for name, _ in state.named_children()]}
-    store.inputs["the held-out data"] = held_out and held_out.table.fingerprint
-    resumed = store.resume(state, optimizer, identity, total) if args.resume else None
-    logger = Logger(args, total, resumed)
-    evaluations = due_steps(args.eval_every, args.eval_at_start, steps_per_epoch, total)
-    benchmark_steps = due_steps(args.benchmark_every, args.eval_at_start, steps_per_epoch, total)
-    saves = due_steps(args.save_every, args.save_at_start, steps_per_epoch, total) if data else set()
+    name = f"cleanpost{id(attention)}"  # The registry is global; scripts are not.
+    AttentionInterface.register(name, torch.compiler.disable(attention))  # Or --compile would trace each layout anew.
+    lm.set_attn_implementation(name)
+    return lm
 
-    for step in range(0 if resumed is None else resumed + 1, total + 1):
-        if store.is_asked_to_stop():
-            store.stop(step - 1, state, optimizer, identity)
-        reports = []  # (metrics, samples)
-        if data and step > 0:  # Step 0 trains nothing: it is the model as it came.
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = learning_rate(step - 1, total, peak, args.warmup_ratio, args.lr_schedule)
-            metrics, samples = train_step(models, optimizer, data, step, args, device)
-            reports.append((metrics | {"train/epoch": step / steps_per_epoch}, samples))
-        if held_out and step in evaluations:
-            reports.append(evaluate(models, held_out, args, device))
-        if benchmarks and step in benchmark_steps:
-            reports.append(benchmarks.run(models.policy.lm, device))
-        if reports:
-            logger.samples(step, [sample for _, samples in reports for sample in samples])
-            logger.log(step, {name: value for metrics, _ in reports for name, value in metrics.items()})
-        if step in saves and args.export_every_save:
-            store.export(models.policy.lm, tokenizer, compute_dtype(args, device), f"exports/step-{step}")
-        if step in saves and args.save_optimizer:
-            store.save(step, state, optimizer, identity)
 
-    if args.export and data:
-        store.export(models.policy.lm, tokenizer, compute_dtype(args, device))
-    logger.close()
-    store.close()
-    if benchmarks and benchmarks.llm:  # Last, since it takes the process group with it.
-        benchmarks.llm.llm_engine.engine_core.shutdown()
+def init_distributed(timeout_seconds: float) -> torch.device:
+    """Join torchrun's process group, or make one of a single rank under plain python."""
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), **alone)
+    return device
+
+
+def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
+    """Build the model with no weights, shard `wrap(model)`, and let each rank read its own slices from the files.
+
+    Modules and buffers that `wrap` adds keep their own initial values, which depend only on --seed.
+    """
+    lm = pretrained.empty_model(folder, load_config(folder))
+    loader = pretrained.Loader(lm, folder)
+    if args.activation_checkpointing:
+        lm.gradient_checkpointing_enable({"use_reentrant": False})
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(args.seed)
+        root = wrap(lm)
+    loader.note(root)
+
+    if args.compile:
+        root.compiles_head = True
+        for layer in lm.model.layers:  # The layers share one graph, for all lengths.
+            layer.forward = torch.compile(layer.forward, dynamic=True)
+    for module in (*lm.model.layers, root):  # The root holds the embedding and the head, which may be one weight.
+        shard(module, compute_dtype(args, device), args, device)
+    loader.fill(root, device, args.cpu_offload)
+    lockstep.watch(root, args.collective_timeout)
+    return root
+
+
+def shard(module: nn.Module, dtype: torch.dtype, args: Args, device: torch.device) -> None:
+    from torch.distributed import fsdp
+
+    fsdp.fully_shard(
+        module,
+        mesh=device_mesh(device.type, args.shard_size or dist.get_world_size(), args.collective_timeout),
+        mp_policy=fsdp.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        offload_policy=fsdp.CPUOffloadPolicy(device.type == "cuda") if args.cpu_offload else fsdp.OffloadPolicy(),
+    )
+
+
+@functools.cache
+def device_mesh(device_type: str, shard_size: int, timeout_seconds: float) -> dist.DeviceMesh:
+    replicas, left_over = divmod(dist.get_world_size(), shard_size)
+    if left_over:
+        raise UserError(f"--shard-size {shard_size} does not divide the {dist.get_world_size()} ranks")
+    sizes = {"replicate": replicas, "shard": shard_size} if replicas > 1 else {"shard": shard_size}
+    mesh = dist.init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():  # A mesh's groups do not inherit the default group's timeout.
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout_seconds), group)
+    return mesh
+
+
+def compute_dtype(args: Args, device: torch.device) -> torch.dtype:
+    is_half = args.precision == "bf16" or (args.precision == "auto" and device.type == "cuda")
+    return torch.bfloat16 if is_half else torch.float32
+
+
+def make_optimizer(model: nn.Module, args: Args) -> torch.optim.Optimizer:
+    """For two kinds of optimizer, return common.optimizers.Combined(first, second)."""
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": args.weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},  # Biases and norms.
+    ]
+    return torch.optim.AdamW(groups, args.lr, (args.adam_beta1, args.adam_beta2), args.adam_epsilon, fused=True)
+
+
+def learning_rate(done: int, total: int, peak: float, warmup_ratio: float, schedule: str) -> float:
+    """The rate for the update that follows `done` others."""
+    warmup = math.ceil(warmup_ratio * total)
+    if done < warmup:
+        return peak * done / warmup
+    progress = (done - warmup) / (total - warmup)
+    return peak * {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[schedule]
+
+
+def begin_step(step: int, total: int, optimizer: torch.optim.Optimizer, args: Args) -> None:
+    """Set the learning rates and seed torch. Both follow from the step's number, so a checkpoint need hold neither."""
+    torch.manual_seed(hash((args.seed, step, dist.get_rank())))
+    for group in optimizer.param_groups:
+        peak = group.setdefault("initial_lr", group["lr"])  # Each group's peak is the rate that it was made with.
+        group["lr"] = learning_rate(step - 1, total, peak, args.warmup_ratio, args.lr_schedule)
+
+
+class NonFiniteGradientError(UserError):
+    """`update` skips such a gradient, and gives up at the third in a row."""
+
+
+def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float:
+    """Clip by the norm over all shards, and return that norm as it was before."""
+    grads = lockstep.sharded_gradients(parameters)  # Frozen parameters have none.
+    if not grads:
+        return 0.0
+    shards = [grad.to_local() for grad in grads]
+    # Row by row, then in fp64. A CPU's fp32 norm of a whole matrix is off by 1e-5, differently for each sharding.
+    row_norms = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards])
+    squares = row_norms.double().square().sum()
+    dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
+    norm = squares.sqrt().item()
+    if not math.isfinite(norm):
+        raise NonFiniteGradientError(f"the gradient norm is {norm}")
+    if norm > max_norm:
+        torch._foreach_mul_(shards, max_norm / norm)
+    return norm
+
+
+SKIPPED_IN_A_ROW = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
+
+
+def update(optimizer: torch.optim.Optimizer, max_norm: float, *parts: Iterable[nn.Parameter]) -> dict[str, float]:
+    """Clip each part's gradient and step, unless one is not finite. The ranks share the norms, and skip as one."""
+    lockstep.check_in("the update")
+    try:
+        norms = [clip_gradients(parameters, max_norm) for parameters in parts]
+    except NonFiniteGradientError as error:
+        SKIPPED_IN_A_ROW[optimizer] = SKIPPED_IN_A_ROW.get(optimizer, 0) + 1
+        if SKIPPED_IN_A_ROW[optimizer] == 3:
+            raise UserError(f"{error}, after two other updates in a row were skipped") from error
+        warn(f"an update is skipped: {error}")
+        optimizer.zero_grad()
+        return {"skipped": 1}
+    SKIPPED_IN_A_ROW[optimizer] = 0
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"grad_norm": norms[0], "skipped": 0}
+
+
+# ---- Released names that have moved or changed. A copy of this file can do without them ----
+
+from common.config import due_steps  # noqa: E402, F401
+from common.data import parsed  # noqa: E402, F401
+from common.logging import Logger  # noqa: E402, F401
+from envs.code_benchmarks import Problem, extract_program, parsable_part, pass_at_k, read_problem  # noqa: E402, F401
+
+leave_one_out = leave_one_out_baseline
+
+
+def sum_over_ranks(sums: Counter[str], device: torch.device) -> dict[str, float]:
+    totals = lockstep.Sums()
+    totals.add(**sums)
+    return totals.over_ranks()
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ import math
 import os
 import re
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -46,11 +47,13 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from common import UserError, pretrained, storage
+from common import UserError, lockstep, pretrained, storage
 from common.checkpoint import RunStore
-from common.config import JsonObject, due_steps, is_interval, launch, require
+from common.config import JsonObject, is_interval, launch, require
+from common.conversations import FLAGS, UNSUPPORTED_FLAGS, Message, as_function, read_conversation
 from common.data import Table, check_text, fields_of, parsed, read_rows
-from common.logging import Logger, performance, say, warn
+from common.logging import performance, prefixed, say, show_example, warn
+from common.run import Export, Run, Schedule
 
 if TYPE_CHECKING:  # Slow imports wait until they are needed, so that --help is quick.
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
@@ -172,26 +175,21 @@ class Args:
     """Seconds for which a failed upload is tried again, while training goes on."""
 
     def __post_init__(self) -> None:
-        counts = "max_length batch_size epochs max_steps micro_batch_size shard_size log_every context_parallel"
-        require(self, f"{counts} adam_epsilon max_grad_norm collective_timeout", lambda x: x > 0, "above 0")
-        require(self, "lr weight_decay seed keep_checkpoints", lambda x: 0 <= x < math.inf, "0 or more")
-        require(self, "warmup_ratio", lambda x: 0 <= x <= 1, "from 0 to 1")
-        require(self, "adam_beta1 adam_beta2", lambda x: 0 <= x < 1, "at least 0 and below 1")
-        require(self, "eval_every save_every", is_interval, "a whole number of steps, a share below 1, or epoch")
-        require(self, "s3_output", storage.is_s3, "an s3:// prefix")
-        require(self, "s3_timeout", lambda x: x >= 0, "0 or more")
-        require(self, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
-        if (self.eval_data if self.eval_only else self.data) is None:
-            raise UserError("--eval-only needs --eval-data" if self.eval_only else "training needs --data")
+        check_settings(self)
 
 
 # ---- The method: what is trained, what each token sees, and the loss ----
 
 
 class Example(NamedTuple):
-    """A conversation as the model gets it: the trunk, then any branches."""
+    """A conversation as the model gets it: the trunk, then any branches. `Encoder` makes one from each row.
 
-    tokens: np.ndarray  # [T] above: a b c d E X Y
+    index          0 1 2 3 4 5 6
+    tokens         a b c d E X Y      the trunk a b c d E, and the branch X Y, which continues from a b
+    predicts         X   E   Y
+    """
+
+    tokens: np.ndarray  # [T]
     lengths: np.ndarray  # [S] tokens in each segment: 5, 2
     shared: np.ndarray  # [S] trunk tokens that the segment continues from: 0, 2
     predict_from: np.ndarray  # [N] index of the output that predicts each trained token: 3, 1, 5
@@ -204,36 +202,50 @@ Spans = list[tuple[int, int]]  # Trained characters of a text, as (start, end).
 def texts_to_train(turns: list[tuple[str, str]]) -> list[tuple[str, Spans]]:
     """Cover every trained turn exactly once with as few texts as possible, the latest turn's first.
 
-    A turn is the prompt that inference would give it and the reply that it must emit. If a later text starts with
-    both, the turn is trained there. If not, the template has rewritten history, and the turn gets a text of its own.
+    A trained turn is an assistant message that no flag masks. It comes here as the prompt that inference would give
+    it, and the reply that it must emit, through its stop token. If a later text starts with both, the turn is trained
+    there. If not, the template has rewritten history, and the turn gets a text of its own.
     """
     texts: list[tuple[str, Spans]] = []
     for prompt, reply in reversed(turns):
-        whole = prompt + reply
+        turn = prompt + reply
+        span = (len(prompt), len(turn))
         for text, spans in texts:
-            if text.startswith(whole):
-                spans.append((len(prompt), len(whole)))
+            if text.startswith(turn):
+                spans.append(span)
                 break
         else:
-            texts.append((whole, [(len(prompt), len(whole))]))
+            texts.append((turn, [span]))
     return texts
 
 
 def trained_positions(offsets: np.ndarray, spans: Spans) -> np.ndarray:  # [T, 2] characters of each token -> [N]
     """A token is trained if it overlaps a span, since a reply's first spaces can fuse with the header's newline."""
-    trained = np.any([(offsets[:, 0] < end) & (offsets[:, 1] > start) for start, end in spans], axis=0)
-    return np.flatnonzero(trained[1:]) + 1  # Nothing predicts a sequence's first token.
+    token_starts, token_ends = offsets.T
+    overlaps = np.any([(token_starts < end) & (token_ends > start) for start, end in spans], axis=0)
+    return np.flatnonzero(overlaps[1:]) + 1  # Nothing predicts a sequence's first token.
 
 
 def trunk_and_branches(sequences: Iterable[tuple[np.ndarray, np.ndarray]]) -> Example | None:
     """Merge (tokens, trained positions) pairs. The first is the trunk; the others add only what follows their fork."""
-    parts: list[Example] = []
+    segments: list[Example] = []
+    start = 0  # Where the next segment goes.
     for tokens, trained in sequences:
-        shared = common_prefix(parts[0].tokens, tokens) if parts else 0
-        branch, start = tokens[shared:].copy(), sum(len(part.tokens) for part in parts)
-        index = np.concatenate([np.arange(shared), start + np.arange(len(branch))])  # Where each token ends up.
-        parts.append(Example(branch, np.array([len(branch)]), np.array([shared]), index[trained - 1], tokens[trained]))
-    return Example(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
+        shared = common_prefix(segments[0].tokens, tokens) if segments else 0
+        own = tokens[shared:].copy()  # A view would keep the whole sequence in memory.
+        index = np.concatenate([np.arange(shared), start + np.arange(len(own))])  # Where each token ends up.
+        segment = Example(
+            tokens=own,
+            lengths=np.array([len(own)]),
+            shared=np.array([shared]),
+            predict_from=index[trained - 1],
+            labels=tokens[trained],
+        )
+        segments.append(segment)
+        start += len(own)
+    if not segments:
+        return None
+    return Example(*(np.concatenate(parts) for parts in zip(*segments, strict=True)))  # Field by field.
 
 
 def common_prefix(first: np.ndarray | str, second: np.ndarray | str) -> int:
@@ -244,15 +256,41 @@ def common_prefix(first: np.ndarray | str, second: np.ndarray | str) -> int:
 def attention_rule(trunk: Tensor, fork: Tensor, start: Tensor, positions: Tensor, window: int | None) -> Callable:
     """Token q sees its trunk up to the fork, and its own segment up to itself.
 
-    For each token, [T]: the index at which its `trunk` begins, at which it leaves that trunk (`fork`; on the trunk
-    itself, equal to `trunk`), and at which its segment starts. Several conversations can so share one forward.
+    For each token, [T]: the index at which its `trunk` begins, at which it leaves that trunk (`fork`), and at which
+    its own segment starts. Several conversations can so share one forward:
+
+    tokens      a b c d E   X Y   f G      (a second conversation, f G, follows the first)
+    trunk       0 0 0 0 0   0 0   7 7
+    fork        0 0 0 0 0   2 2   7 7
+    start       0 0 0 0 0   5 5   7 7
+    positions   0 1 2 3 4   2 3   0 1
     """
 
     def sees(batch: Any, head: Any, q: Tensor, k: Tensor) -> Tensor:
-        visible = ((trunk[q] <= k) & (k < fork[q])) | ((start[q] <= k) & (k <= q))
-        return visible if window is None else visible & (positions[q] - positions[k] < window)
+        before_fork = (trunk[q] <= k) & (k < fork[q])
+        in_own_segment = (start[q] <= k) & (k <= q)
+        visible = before_fork | in_own_segment
+        if window is None:
+            return visible
+        return visible & (positions[q] - positions[k] < window)  # For a model with sliding windows.
 
     return sees
+
+
+class Policy(nn.Module):
+    """The root that FSDP shards. Weights are whole only inside `forward`, so a new module is added and used here."""
+
+    def __init__(self, lm: Any) -> None:
+        super().__init__()
+        self.lm = with_our_attention(lm)  # The Hugging Face model, attending by `attention_rule`.
+        self.compiles_head = False  # `load_sharded` turns it on under --compile.
+
+    def forward(self, layout: Layout) -> Tensor:  # -> [N] log-probs of the trained tokens
+        tokens, positions, predict_from, labels = layout.own_part()
+        output = self.lm.model(input_ids=tokens[None], position_ids=positions[None], layout=layout, use_cache=False)
+        hidden = output.last_hidden_state[0, predict_from]  # [N, width]
+        logprobs = chunked_logprobs(self.lm, hidden, labels[:, None], compile=self.compiles_head)
+        return logprobs[:, 0].clone()  # FSDP warns of outputs that are views.
 
 
 def loss_share(logprobs: Tensor, step_tokens: int) -> Tensor:  # [N] -> []
@@ -260,140 +298,180 @@ def loss_share(logprobs: Tensor, step_tokens: int) -> Tensor:  # [N] -> []
     return -logprobs.sum() / step_tokens
 
 
-def learning_rate(done: int, total: int, peak: float, warmup_ratio: float, schedule: str) -> float:
-    """The rate for the update that follows `done` others."""
-    warmup = math.ceil(warmup_ratio * total)
-    if done < warmup:
-        return peak * done / warmup
-    progress = (done - warmup) / (total - warmup)
-    return peak * {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[schedule]
+# ---- The training step and the loop ----
+
+ON_TERMINAL = ("train/loss", "train/grad_norm", "train/lr", "perf/step_seconds", "eval/*")  # metrics.jsonl gets all.
 
 
-# ---- Data: any of the usual row shapes to messages, each trained or not ----
+def train_step(
+    policy: Any,
+    optimizer: torch.optim.Optimizer,
+    data: Conversations,
+    batch: list[list[int]],
+    args: Args,
+    device: torch.device,
+) -> dict[str, float]:
+    """One update from one global batch. Every rank makes the same number of passes; an idle one gets a FILLER."""
+    began = time.perf_counter()
+    step_tokens = data.trained_tokens(batch)  # Over all ranks.
+    sums = lockstep.Sums()
+    for examples, is_last in data.micro_batches(batch, args.micro_batch_size, args.context_parallel):
+        policy.set_requires_all_reduce(is_last)  # HSDP's replicas need to talk only once a step.
+        layout = Layout(examples, device, context_parallel_group(args, device))  # The examples, end to end.
+        logprobs = policy(layout)  # [N]
+        loss = loss_share(logprobs, step_tokens)
+        scaled = loss * dist.get_world_size()  # FSDP averages the ranks' gradients, and the shares must add.
+        scaled.backward()
+        sums.add(loss=loss, computed=len(layout.tokens), flops=model_flops(policy.lm.config, layout))
+    totals = sums.over_ranks()
+    outcome = update(optimizer, args.max_grad_norm, policy.parameters())  # Clip, step and zero the gradients.
 
-Message = dict[str, Any]
-
-ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-ROLES |= {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool", "ipython": "tool"}
-# The value of each flag that means "train this turn".
-FLAGS = {"mask_input_ids": False, "masked": False, "weight": True, "train": True, "training": True, "loss": True}
-UNSUPPORTED_FLAGS = ("train_detail", "training_detail", "loss_mask")
-
-
-def as_function(value: Any, what: str) -> dict[str, Any]:
-    """A tool or a call in OpenAI's wrapping, which templates expect."""
-    wrapped = fields_of(value, what)
-    wrapped = wrapped if "function" in wrapped else {"type": "function", "function": wrapped}
-    function = fields_of(wrapped["function"], what)
-    if not isinstance(function.get("name"), str):
-        raise UserError(f"{what} has no name")
-    return wrapped | {"function": function}
-
-
-def read_message(raw: Any) -> Message:
-    message = fields_of(raw, "a message")
-    message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in message.items()}  # ShareGPT
-    role, content = message.get("role"), message.get("content", "")
-    if not isinstance(role, str) or role not in ROLES:
-        raise UserError(f"unknown role {role!r}; the known ones are {', '.join(ROLES)}")
-    for alias in message.keys() & {"reasoning", "thinking"}:
-        message.setdefault("reasoning_content", message[alias])
-    if not message.keys() & {"content", "tool_calls", "function_call", "reasoning_content"}:
-        raise UserError(f"it has no content, only {list(message)}")
-    calls = message.pop("tool_calls", None) or message.pop("function_call", [])
-    if role == "function_call":  # ShareGPT keeps the calls in the text.
-        calls, content = content, ""
-    calls = parsed(calls, object, "the tool calls")
-    for call in calls if isinstance(calls, list) else [calls]:
-        function = (call := as_function(call, "a tool call"))["function"]
-        # As a dict: some templates would escape a string a second time.
-        function["arguments"] = parsed(function.get("arguments") or {}, dict, "a tool call's arguments")
-        message.setdefault("tool_calls", []).append(call)
-    parts = content if isinstance(content, list) else [content]
-    return message | {"role": ROLES[role], "content": "".join(map(text_of, parts))}
+    metrics = {"loss": totals["loss"], **outcome, "lr": optimizer.param_groups[0]["lr"], "tokens": step_tokens}
+    repeats = args.context_parallel  # Ranks that share a forward have each counted all of it.
+    costs = performance(began, int(totals["computed"]) // repeats, device, totals["flops"] / repeats)
+    return prefixed("train", metrics) | costs
 
 
-def text_of(part: Any) -> str:
-    if isinstance(part, dict) and part.get("type", "text") == "text":
-        if any(part.get(flag) is not None for flag in FLAGS):
-            raise UserError("loss flags on parts of a message are not supported; flag the whole message")
-        part = fields_of(part, "a part").get("text", part.get("content"))
-    if not isinstance(part, str):
-        raise UserError(f"content must be text, not {part!r:.80}")
-    return part
+@torch.no_grad()
+def evaluate(policy: Any, data: Conversations, args: Args, device: torch.device) -> dict[str, float]:
+    """One sum over one count, like the training loss."""
+    policy.eval()
+    tokens = data.trained_tokens(data.packs)
+    sums = lockstep.Sums()
+    for examples, _ in data.micro_batches(data.packs, args.micro_batch_size, args.context_parallel):
+        layout = Layout(examples, device, context_parallel_group(args, device))
+        sums.add(loss=loss_share(policy(layout), tokens))
+    policy.train()
+    return prefixed("eval", sums.over_ranks() | {"tokens": tokens})
 
 
-def is_trained(message: Message, flags: dict[str, bool], trainable: bool) -> bool:
-    """What the message's flags say. Anything doubtful is an error: a flag read wrongly would undo the method."""
-    votes = {}
-    if flags and (unsupported := (message.keys() & UNSUPPORTED_FLAGS) - flags.keys()):
-        raise UserError(f"{min(unsupported)} is not supported; flag whole turns, with mask_input_ids for one")
-    for name in sorted(flags.keys() & message.keys()):
-        if message[name] not in (0, 1):  # Not truthiness: the string "false" is true.
-            raise UserError(f"{name} must be true, false, 0 or 1, not {message[name]!r}")
-        votes[name] = message[name] == flags[name]
-    if len(set(votes.values())) > 1:
-        raise UserError(f"its flags disagree: {', '.join(f'{name}={message[name]}' for name in votes)}")
-    if any(votes.values()) and not trainable:
-        raise UserError(f"{min(votes)} marks it as trained, but only assistant turns outside `prompt` can be")
-    return trainable and all(votes.values())
+def main(args: Args) -> None:
+    device = init_distributed(args.collective_timeout)
+    store = None if args.dry_run else RunStore(args)  # Claims the output folder.
+    data, held_out, schedule = read_inputs(args)  # Whatever is wrong with them is found before any weights are fetched.
+    if store is None:
+        return
+
+    folder = storage.fetch_model(args.model)
+    policy = load_sharded(folder, Policy, args, device).train()
+    optimizer = make_optimizer(policy, args)
+    run = start_run(store, policy, optimizer, folder, data, held_out, schedule, args, device)  # Or resume it.
+    evaluations = schedule.due(args.eval_every, args.eval_at_start)
+
+    for step in run.steps:
+        run.stop_if_asked()
+        if step > 0:  # Step 0 trains nothing: it is the model as it came.
+            begin_step(step, schedule.total, optimizer, args)  # The learning rate and the seed.
+            batch = data.batch(step - 1, args)
+            run.report(train_step(policy, optimizer, data, batch, args, device))
+            run.report({"train/epoch": step / schedule.steps_per_epoch})
+        if held_out and step in evaluations:
+            run.report(evaluate(policy, held_out, args, device))
+        run.end_step(step)  # Log, and save if it is due.
+    run.finish()  # Export, and wait for the uploads.
 
 
-def read_conversation(row: dict[str, Any], flags: dict[str, bool]) -> tuple[list[Message], list[int]]:
-    """The row's messages, and the indices of the trained ones."""
-    columns: list[str] = [name for name in ("messages", "conversations") if name in row]
-    if not columns and "prompt" in row:
-        columns = ["prompt", *(name for name in ("completion", "response") if name in row)]
-    if len(columns) != (2 if "prompt" in columns else 1):
-        raise UserError(f"expected one of messages, conversations, or prompt with completion; found {list(row)}")
-    messages: list[Message] = []
-    trained = []
-    for column in columns:
-        for number, raw in enumerate(parsed(row[column], list, column), 1):
-            try:
-                message = read_message(raw)
-                if is_trained(message, flags, trainable=message["role"] == "assistant" and column != "prompt"):
-                    trained.append(len(messages))
-            except UserError as error:
-                raise UserError(f"message {number} of `{column}`: {error}") from error
-            messages.append(message)
-    if not row.get("system") or not messages:
-        return messages, trained
-    system = read_message({"role": "system", "content": row["system"]})
-    if messages[0]["role"] != "system":
-        return [system, *messages], [index + 1 for index in trained]
-    if messages[0]["content"] != system["content"]:
-        raise UserError("the `system` column and the system message differ")
-    return messages, trained
+# ======================================================================================================================
+# That is the whole method. Below is its machinery.
+# ======================================================================================================================
 
 
-# ---- Data: messages to tokens ----
+# ---- Before the first step: the settings, the inputs and the run's folder ----
+
+
+def check_settings(args: Args) -> None:
+    counts = "max_length batch_size epochs max_steps micro_batch_size shard_size log_every context_parallel"
+    require(args, f"{counts} adam_epsilon max_grad_norm collective_timeout", lambda x: x > 0, "above 0")
+    require(args, "lr weight_decay seed keep_checkpoints", lambda x: 0 <= x < math.inf, "0 or more")
+    require(args, "warmup_ratio", lambda x: 0 <= x <= 1, "from 0 to 1")
+    require(args, "adam_beta1 adam_beta2", lambda x: 0 <= x < 1, "at least 0 and below 1")
+    require(args, "eval_every save_every", is_interval, "a whole number of steps, a share below 1, or epoch")
+    require(args, "s3_output", storage.is_s3, "an s3:// prefix")
+    require(args, "s3_timeout", lambda x: x >= 0, "0 or more")
+    require(args, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
+    if args.eval_only and args.eval_data is None:
+        raise UserError("--eval-only needs --eval-data")
+    if not args.eval_only and args.data is None:
+        raise UserError("training needs --data")
+
+
+def read_inputs(args: Args) -> tuple[Conversations, Conversations | None, Schedule]:
+    """The training data, the held-out data and the number of steps. Under --eval-only the first is the second."""
+    folder = storage.fetch_model(args.model, weights=False)
+    config = load_config(folder)
+    heads = config.num_attention_heads
+    if heads % args.context_parallel or (not args.dry_run and dist.get_world_size() % args.context_parallel):
+        raise UserError(f"--context-parallel must divide the model's {heads} heads and the number of ranks")
+    encoder = Encoder(pretrained.load_tokenizer(folder, args.chat_template), args)
+    context = config.max_position_embeddings
+    held_out = Conversations(encoder, context, held_out=True) if args.eval_data else None
+    data = held_out if held_out and args.eval_only else Conversations(encoder, context, held_out=False)
+    show(Example(*data.table[0]), encoder.tokenizer, in_full=args.dry_run)
+
+    steps_per_epoch = math.ceil(len(data.packs) / args.batch_size)
+    total = 0 if args.eval_only else args.max_steps or args.epochs * steps_per_epoch
+    say(f"{total} steps, {steps_per_epoch} to an epoch" + ("" if held_out else "; no --eval-data, so no evaluation"))
+    return data, held_out, Schedule(total, steps_per_epoch)
+
+
+def start_run(
+    store: RunStore,
+    policy: Any,
+    optimizer: torch.optim.Optimizer,
+    folder: Path,
+    data: Conversations,
+    held_out: Conversations | None,
+    schedule: Schedule,
+    args: Args,
+    device: torch.device,
+) -> Run:
+    """Say what a checkpoint holds, what a resume must not change, and what is exported."""
+    data.encoder.add_stop_tokens(policy.lm.generation_config, data.table.counts)
+    identity = {
+        "model": pretrained.fingerprint(folder),
+        "data": data.table.fingerprint,
+        "packs": len(data.packs),
+        "batch_size": args.batch_size,
+        "seed": args.seed,
+    }
+    store.inputs["the held-out data"] = held_out and held_out.table.fingerprint
+    export = Export(policy, data.encoder.tokenizer, compute_dtype(args, device))
+    return Run(store, args, schedule, identity, export, ON_TERMINAL, state=policy, optimizer=optimizer)
+
+
+# ---- Data: a row to its tokens, and rows to batches ----
 
 
 class Encoder:
     """Turns a row into an `Example`. It compares whole renderings, and never searches for content or headers."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, args: Args) -> None:
-        self.tokenizer, self.args = tokenizer, args
+        self.tokenizer = tokenizer
+        self.args = args
+        # As in FLAGS: for each flag, the value that means "train this turn".
         self.own_flags = {name: trains for name, trains in ((args.train_flag, True), (args.mask_flag, False)) if name}
         self.flags = FLAGS | self.own_flags if args.loss_flags else {}
         self.special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
     def __call__(self, raw: Any, counts: Counter[str]) -> Example | None:
         row = fields_of(raw, "a row")
-        if misplaced := [name for name in (*self.flags, *UNSUPPORTED_FLAGS) if self.flags and name in row]:
+        misplaced = [name for name in (*self.flags, *UNSUPPORTED_FLAGS) if name in row]
+        if self.flags and misplaced:
             raise UserError(f"{misplaced[0]} is not supported on a whole row; put a flag on each message")
         turns = self.plain_turn(row) or self.chat_turns(row, counts)
         counts.update({"rows": 1, "trained turns": len(turns)})
-        tally = Counter[str]()
+        tally = Counter[str]()  # Of this row alone.
         example = trunk_and_branches(self.sequences(texts_to_train(turns), tally))
-        if tally["trained tokens lost"] and self.args.overlong == "error":
+
+        is_overlong = tally["trained tokens lost"] > 0
+        if is_overlong and self.args.overlong == "error":
             raise UserError(f"longer than --max-length {self.args.max_length}")
-        if example is None or (tally["trained tokens lost"] and self.args.overlong == "drop"):
-            lost = tally["trained tokens"] + tally["trained tokens lost"]
-            counts.update({"dropped rows": 1, "trained tokens lost": lost})
+        if example is None or (is_overlong and self.args.overlong == "drop"):
+            counts["dropped rows"] += 1
+            counts["trained tokens lost"] += tally["trained tokens"] + tally["trained tokens lost"]
             return None
-        counts.update(tally, **{"truncated rows": int(tally["trained tokens lost"] > 0)})
+        counts.update(tally)
+        counts["truncated rows"] += is_overlong
         return example
 
     def sequences(self, texts: list[tuple[str, Spans]], tally: Counter[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -411,13 +489,15 @@ class Encoder:
 
     def plain_turn(self, row: dict[str, Any]) -> list[tuple[str, str]]:
         """A prompt and a completion that are plain strings get no template, only the tokenizer's BOS and EOS."""
-        prompt, reply = row.get("prompt"), row.get("completion", row.get("response"))
+        prompt = row.get("prompt")
+        reply = row.get("completion", row.get("response"))
         if not (isinstance(prompt, str) and isinstance(reply, str)) or "messages" in row or "conversations" in row:
             return []
         if re.match(r'\s*\[\s*\{.*"(role|from)"\s*:', prompt, re.DOTALL):  # Message lists, stored as JSON text.
             return []
-        if unused := [name for name in ("system", "tools") if row.get(name)]:
-            raise UserError(f"plain prompt and completion strings get no template, so `{unused[0]}` would be lost")
+        for name in ("system", "tools"):
+            if row.get(name):
+                raise UserError(f"plain prompt and completion strings get no template, so `{name}` would be lost")
         bos = self.tokenizer.bos_token if self.tokenizer.bos_token_id in self.tokenizer("")["input_ids"] else ""
         eos = self.tokenizer.eos_token
         return [(bos + prompt.removeprefix(bos), reply.removesuffix(eos) + eos)]
@@ -427,23 +507,25 @@ class Encoder:
         messages, trained = read_conversation(row, self.flags)
         counts["templated rows"] += 1
         counts["masked turns"] += sum(message["role"] == "assistant" for message in messages) - len(trained)
-        counts.update(
-            f"masked by {name}" for m in messages for name, on in self.own_flags.items() if m.get(name) == (not on)
-        )
+        for name, trains in self.own_flags.items():
+            counts[f"masked by {name}"] += sum(message.get(name) == (not trains) for message in messages)
         options = parsed(row.get("chat_template_kwargs") or {}, dict, "chat_template_kwargs")
-        if tools := parsed(row.get("tools") or row.get("functions") or [], list, "tools"):
+        tools = parsed(row.get("tools") or row.get("functions") or [], list, "tools")
+        if tools:
             options = options | {"tools": [as_function(tool, "a tool") for tool in tools]}
+
         turns = []
         for index in trained:
             prompt = self.render(messages[:index], options, add_generation_prompt=True)
-            whole = self.render(messages[: index + 1], options)
-            if not whole.startswith(prompt):
-                at = common_prefix(prompt, whole)
+            finished = self.render(messages[: index + 1], options)
+            if not finished.startswith(prompt):
+                at = common_prefix(prompt, finished)
                 raise UserError(
                     f"message {index + 1}: the template's prompt goes on with {prompt[at:]!r:.60} where the finished "
-                    f"turn has {whole[at:]!r:.60}. Try --chat-template-kwargs or another --chat-template"
+                    f"turn has {finished[at:]!r:.60}. Try --chat-template-kwargs or another --chat-template"
                 )
-            reply, (stop, after_stop) = whole[len(prompt) :], self.closing
+            reply = finished[len(prompt) :]
+            stop, after_stop = self.closing
             reply = reply.removesuffix(after_stop) if reply.endswith(stop + after_stop) else reply.rstrip()
             if not reply.endswith((stop, *self.special_tokens)):  # A tool call may have a stop token of its own.
                 raise UserError(f"message {index + 1}: the template does not end this turn with a stop token")
@@ -469,12 +551,15 @@ class Encoder:
         """The stop token that ends a reply, and the untrained text that the template puts after it."""
         probe = self.render([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "PROBE"}], {})
         tail = probe.partition("PROBE")[2]
-        known = [(tail.index(token), token) for token in self.special_tokens if token in tail]
+        special = [(tail.index(token), token) for token in self.special_tokens if token in tail]
         marker = re.search(r"<[^<>\s]+>|\[[^\[\]\s]+\]", tail)  # For a template that was made for another tokenizer.
-        if not (stop := min(known)[1] if known else marker and marker[0]):
-            raise UserError("the chat template puts no stop token after a reply; give one with --chat-template")
-        if not known:
+        if special:
+            _, stop = min(special)
+        elif marker:
+            stop = marker[0]
             warn(f"replies end with {stop}, which is not a special token: the model will not stop there when served")
+        else:
+            raise UserError("the chat template puts no stop token after a reply; give one with --chat-template")
         return stop, tail.partition(stop)[2]
 
     def add_stop_tokens(self, generation: GenerationConfig, counts: Counter[str]) -> None:
@@ -503,8 +588,9 @@ class Encoder:
                 message["tool_calls"] = renamed(message["tool_calls"], f"message {number}'s call of")
         tools = {"tools": renamed(options["tools"], "the tool")} if "tools" in options else {}
         text = self.render(tagged, options | tools)
-        if dropped := [what for what, its_tag in tags.items() if its_tag not in text]:
-            raise UserError(f"the chat template drops {dropped[0]}; give one that keeps it with --chat-template")
+        for what, its_tag in tags.items():
+            if its_tag not in text:
+                raise UserError(f"the chat template drops {what}; give one that keeps it with --chat-template")
 
 
 class Conversations:
@@ -513,24 +599,31 @@ class Conversations:
     def __init__(self, encoder: Encoder, context: int, held_out: bool) -> None:
         args = encoder.args
         source, split = (args.eval_data, args.eval_split) if held_out else (args.data, args.data_split)
+        self.encoder = encoder
         self.table = Table(read_rows(str(source), split, held_out), encoder)
         counts = self.table.counts
         names = "rows", "dropped rows", "truncated rows", "trained turns", "masked turns", "trained tokens"
         say(f"{source}: " + ", ".join(f"{counts[name]:,} {name}" for name in (*names, "trained tokens lost")))
         if len(self.table) == 0:
             raise UserError(f"{source}: no row has a trained token within --max-length {args.max_length}")
-        if unused := [name for name in encoder.own_flags if not (held_out or counts[f"masked by {name}"])]:
-            raise UserError(f"{source}: the flag {unused[0]!r} masks no turn. Turns that lack it are trained")
-        self.lengths, *_, self.trained = self.table.sizes.T  # Of `tokens` and `labels`, for each conversation.
+        for name in encoder.own_flags:
+            if not held_out and not counts[f"masked by {name}"]:
+                raise UserError(f"{source}: the flag {name!r} masks no turn. Turns that lack it are trained")
+        self.lengths = self.table.sizes[:, Example._fields.index("tokens")]  # Of each conversation.
+        self.trained = self.table.sizes[:, Example._fields.index("labels")]  # Its trained tokens.
         self.packs = best_fit(self.lengths, args.max_length) if args.packing else [[i] for i in range(len(self.table))]
 
-        tokens, if_split = self.lengths.sum(), counts["tokens if split"]
-        say(f"{source}: {tokens:,} tokens to compute; separate sequences would take {if_split / tokens:.1f} times that")
-        if lost := counts["trained tokens lost"]:
+        tokens = self.lengths.sum()
+        saving = counts["tokens if split"] / tokens
+        say(f"{source}: {tokens:,} tokens to compute; separate sequences would take {saving:.1f} times that")
+        lost = counts["trained tokens lost"]
+        if lost:
             warn(f"--max-length loses {lost / (lost + counts['trained tokens']):.1%} of the trained tokens of {source}")
-        if (longest := min(self.lengths.max(), args.max_length)) > context:
+        longest = min(self.lengths.max(), args.max_length)
+        if longest > context:
             warn(f"{source} has a conversation of {longest:,} tokens, and the model's context is {context:,}")
-        if unreasoned := counts["turns without their reasoning"]:
+        unreasoned = counts["turns without their reasoning"]
+        if unreasoned:
             warn(f"the chat template leaves out the reasoning_content of {unreasoned:,} trained turns of {source}")
         if args.loss_flags and not held_out and not counts["masked turns"]:
             warn(f"no assistant turn of {source} is masked; if some should be, see --train-flag and --mask-flag")
@@ -547,14 +640,16 @@ class Conversations:
     def micro_batches(self, batch: list[list[int]], size: int, team: int = 1) -> Iterator[tuple[list[Example], bool]]:
         """This rank's part of a batch, and whether each piece is the last. All ranks get as many, or FSDP hangs.
 
-        Under context parallelism, a `team` of neighbouring ranks gets the same part.
+        Under context parallelism, `team` is the number of neighbouring ranks that get the same part.
         """
         by_length = sorted(batch, key=lambda pack: -self.lengths[pack].sum())  # So that the ranks finish together.
-        teams = dist.get_world_size() // team
-        mine, most = by_length[dist.get_rank() // team :: teams], math.ceil(len(batch) / teams)
-        for first in range(0, most, size):
+        parts = dist.get_world_size() // team
+        mine = by_length[dist.get_rank() // team :: parts]
+        longest_part = math.ceil(len(batch) / parts)
+        for first in range(0, longest_part, size):
             examples = [Example(*self.table[index]) for pack in mine[first : first + size] for index in pack]
-            yield examples or [FILLER], first + size >= most
+            is_last = first + size >= longest_part
+            yield examples or [FILLER], is_last
 
 
 FILLER = Example(*(np.array(values, np.int32) for values in ([0], [1], [0], [], [])))  # One token, nothing trained.
@@ -580,19 +675,25 @@ def best_fit(lengths: np.ndarray, capacity: int) -> list[list[int]]:
 
 
 def show(example: Example, tokenizer: PreTrainedTokenizerBase, in_full: bool) -> None:
-    """Print each segment, with its trained tokens between ⟦ and ⟧."""
+    """Print the conversation, with its trained tokens between ⟦ and ⟧; unless `in_full`, only the trunk's end."""
     starts = example.lengths.cumsum() - example.lengths
     trained = set(zip(example.predict_from.tolist(), example.labels.tolist(), strict=True))
+    segments = []  # Each as its stretches of text, trained and untrained in turn.
     for start, length, shared in zip(starts, example.lengths, example.shared, strict=True):
         previous = [shared - 1, *range(start, start + length - 1)]
         pairs = zip(previous, example.tokens[start : start + length].tolist(), strict=False)
-        runs = itertools.groupby(pairs, key=trained.__contains__)
-        texts = ((marked, tokenizer.decode([token for _, token in run])) for marked, run in runs)
-        text = "".join(f"⟦{text}⟧" if marked else str(text) for marked, text in texts)
-        say(f"--- branch from token {shared} ---" if start else "--- the first conversation, ⟦trained⟧ ---")
-        say(text if in_full or len(text) < 2000 else f"[--dry-run shows what comes before] {text[-2000:]}")
-        if not in_full:
-            return
+        stretches = [f"\n--- branch from token {shared} ---\n"] if start else []
+        for is_marked, stretch in itertools.groupby(pairs, key=trained.__contains__):
+            text = str(tokenizer.decode([token for _, token in stretch]))
+            stretches.append(f"⟦{text}⟧" if is_marked else text)
+        segments.append(stretches)
+
+    say("--- the first conversation, ⟦trained⟧ ---")
+    if in_full:
+        show_example(*itertools.chain(*segments))
+    else:
+        trunk = "".join(segments[0])
+        show_example(trunk if len(trunk) < 2000 else f"[--dry-run shows what comes before] {trunk[-2000:]}")
 
 
 # ---- Model: attention over trunks and branches, and the head ----
@@ -604,28 +705,40 @@ QUERY_CHUNK = 512  # Queries per explicit mask.
 HEAD_CHUNK = 1024  # Positions per slice of logits. All 32,768 x 152,064 would take 20 GB.
 
 
+class Segment(NamedTuple):
+    """Indices into a layout, as in `attention_rule`."""
+
+    trunk: int
+    fork: int
+    start: int
+    end: int
+
+
 class Layout:
     """Examples end to end in one unpadded sequence, with the few integers per token that `attention_rule` reads."""
 
     def __init__(self, examples: list[Example], device: torch.device, team: dist.ProcessGroup | None = None) -> None:
-        self.team = team  # The ranks that share this forward, under context parallelism.
-        self.segments: list[tuple[int, int, int, int]] = []  # (trunk, fork, start, end)
-        predict_from, start = [], 0
+        self.team = team  # The context-parallel group: the ranks that share this forward, if there are several.
+        self.segments: list[Segment] = []
+        predict_from = []
+        start = 0
         for example in examples:
             trunk = start
             predict_from.append(trunk + example.predict_from)
             for length, shared in zip(example.lengths.tolist(), example.shared.tolist(), strict=True):
-                self.segments.append((trunk, trunk + shared, start, start + length))
+                self.segments.append(Segment(trunk, trunk + shared, start, start + length))
                 start += length
 
         def joined(arrays: list[np.ndarray]) -> Tensor:
             return torch.from_numpy(np.concatenate(arrays)).to(device, torch.long)
 
-        self.tokens, self.labels = joined([e.tokens for e in examples]), joined([e.labels for e in examples])
-        self.predict_from = joined(predict_from)
-        lengths = joined([e.lengths for e in examples])
-        self.trunk, self.fork, self.start, _ = lengths.new_tensor(self.segments).repeat_interleave(lengths, dim=0).T
-        self.positions = torch.arange(len(self.tokens), device=device) - self.start + self.fork - self.trunk
+        self.tokens = joined([example.tokens for example in examples])  # [T]
+        self.labels = joined([example.labels for example in examples])  # [N]
+        self.predict_from = joined(predict_from)  # [N]
+        lengths = joined([example.lengths for example in examples])  # [S]
+        segment_of_token = lengths.new_tensor(self.segments).repeat_interleave(lengths, dim=0)  # [T, 4]
+        self.trunk, self.fork, self.start, _ = segment_of_token.T
+        self.positions = (self.fork - self.trunk) + (torch.arange(len(self.tokens), device=device) - self.start)
         self.block_masks: dict[int | None, BlockMask] = {}  # By window; the layers share them.
 
     def own_part(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -633,38 +746,60 @@ class Layout:
         if self.team is None:
             return self.tokens, self.positions, self.predict_from, self.labels
         size = math.ceil(len(self.tokens) / self.team.size())
-        first, is_own = self.team.rank() * size, self.predict_from // size == self.team.rank()
+        first = self.team.rank() * size
         tokens, positions = (F.pad(row, (0, first + size))[first:][:size] for row in (self.tokens, self.positions))
-        return tokens, positions, self.predict_from[is_own] - first, self.labels[is_own]
+        return tokens, positions, self.own_share(self.predict_from) - first, self.own_share(self.labels)
+
+    def own_share(self, values: Tensor | np.ndarray) -> Tensor:
+        """Of a value for each trained token, those that go with this rank's log-probs, on its device."""
+        values = torch.as_tensor(values, device=self.tokens.device)
+        if self.team is None:
+            return values
+        size = math.ceil(len(self.tokens) / self.team.size())
+        return values[self.predict_from // size == self.team.rank()]
 
 
 def attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:  # [1, H, T, D] -> [1, T, H, D]
-    """Stands in for the model's attention. In a team, each rank attends over all the tokens with some of the heads."""
-    if layout.team is None:
+    """Stands in for the model's attention.
+
+    Under context parallelism a rank holds some of the tokens and all the heads. It swaps those for all the tokens and
+    some of the heads, attends, and swaps back, as in DeepSpeed-Ulysses.
+    """
+    group = layout.team
+    if group is None:
         return attend(query, key, value, layout, options).transpose(1, 2), None
-    ranks, length, heads = layout.team.size(), len(layout.tokens), key.size(1)
-    key, value = (tensor.repeat_interleave(math.lcm(heads, ranks) // heads, dim=1) for tensor in (key, value))
-    queries, keys, values = (trade(tensor, 1, 2, layout.team)[:, :, :length] for tensor in (query, key, value))
-    output = F.pad(attend(queries, keys, values, layout, options), (0, 0, 0, -length % ranks))
-    return trade(output, 2, 1, layout.team).transpose(1, 2), None
+    length = len(layout.tokens)
+    copies = math.lcm(key.size(1), group.size()) // key.size(1)  # So that the key heads divide among the ranks.
+    key, value = (tensor.repeat_interleave(copies, dim=1) for tensor in (key, value))
+    queries, keys, values = (all_to_all(tensor, 1, 2, group)[:, :, :length] for tensor in (query, key, value))
+    output = attend(queries, keys, values, layout, options)
+    padded = F.pad(output, (0, 0, 0, -length % group.size()))
+    return all_to_all(padded, 2, 1, group).transpose(1, 2), None
 
 
-def trade(tensor: Tensor, give: int, get: int, team: dist.ProcessGroup) -> Tensor:
-    """All-to-all: deal the dimension `give` out among the team, and get the whole of the dimension `get` in return."""
+def all_to_all(tensor: Tensor, scatter_dim: int, gather_dim: int, group: dist.ProcessGroup) -> Tensor:
+    """Split one dimension among the group's ranks, and get the whole of another in return."""
     from torch.distributed._functional_collectives import all_to_all_single_autograd
 
-    pieces = torch.stack(tensor.chunk(team.size(), give)).contiguous()
-    return torch.cat(all_to_all_single_autograd(pieces, None, None, team).unbind(), get)
+    pieces = torch.stack(tensor.chunk(group.size(), scatter_dim)).contiguous()
+    return torch.cat(all_to_all_single_autograd(pieces, None, None, group).unbind(), gather_dim)
+
+
+def context_parallel_group(args: Args, device: torch.device) -> dist.ProcessGroup | None:
+    size = args.context_parallel
+    return device_mesh(device.type, size, args.collective_timeout).get_group("shard") if size > 1 else None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: dict[str, Any]) -> Tensor:
     """No path builds a T x T mask."""
-    window, scale, dropout = options.get("sliding_window"), options["scaling"], options["dropout"]
-    window = window if window and window < len(layout.tokens) else None
+    scale, dropout = options["scaling"], options["dropout"]
+    window = options.get("sliding_window")
+    if not window or window >= len(layout.tokens):
+        window = None
     # SDPA's best kernel takes one plain causal sequence at a time, which pays if there is one or they are long.
-    is_plain = window is None and all(fork == trunk for trunk, fork, _, _ in layout.segments)
+    is_plain = window is None and all(segment.fork == segment.trunk for segment in layout.segments)
     suits_flash = is_plain and len(layout.segments) <= 1 + query.size(2) // 2048 and query.dtype != torch.float32
     if query.is_cuda and not suits_flash and not dropout:
         return attend_in_blocks(query, key, value, layout, window, scale)
@@ -674,24 +809,27 @@ def attend(query: Tensor, key: Tensor, value: Tensor, layout: Layout, options: d
 def attend_in_slices(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, scale: float, dropout: float
 ) -> Tensor:
+    """SDPA, segment by segment. A branch's queries come in chunks, each with a mask over only the keys in its reach."""
     sdpa = functools.partial(F.scaled_dot_product_attention, scale=scale, dropout_p=dropout, enable_gqa=True)
     sees = attention_rule(layout.trunk, layout.fork, layout.start, layout.positions, window)
 
-    def masked(queries: Tensor, trunk: int, fork: int, start: int, first: int) -> Tensor:
+    def masked(queries: Tensor, segment: Segment, first: int) -> Tensor:
         last = first + queries.size(2)
-        q, k = torch.arange(first, last), torch.cat([torch.arange(trunk, fork), torch.arange(start, last)])
-        q, k = q.to(key.device), k.to(key.device)
+        q = torch.arange(first, last).to(key.device)
+        k = torch.cat([torch.arange(segment.trunk, segment.fork), torch.arange(segment.start, last)]).to(key.device)
         return sdpa(queries, key[:, :, k], value[:, :, k], attn_mask=sees(None, None, q[:, None], k))
 
-    outputs, lengths = [], [end - start for _, _, start, end in layout.segments]
+    lengths = [segment.end - segment.start for segment in layout.segments]
     pieces = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
-    for (trunk, fork, start, end), queries, keys, values in zip(layout.segments, *pieces, strict=True):
-        if fork == trunk and window is None:
+    outputs = []
+    for segment, queries, keys, values in zip(layout.segments, *pieces, strict=True):
+        if segment.fork == segment.trunk and window is None:
             outputs.append(sdpa(queries, keys, values, is_causal=True))
             continue
-        for first, chunk in zip(range(start, end, QUERY_CHUNK), queries.split(QUERY_CHUNK, dim=2), strict=False):
+        firsts = range(segment.start, segment.end, QUERY_CHUNK)
+        for first, chunk in zip(firsts, queries.split(QUERY_CHUNK, dim=2), strict=False):
             # Recomputed for the backward pass: otherwise every branch would keep a copy of the trunk's keys.
-            outputs.append(checkpoint(masked, chunk, trunk, fork, start, first, use_reentrant=False))
+            outputs.append(checkpoint(masked, chunk, segment, first, use_reentrant=False))
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).transpose(1, 2)  # As it is read next.
 
 
@@ -725,38 +863,27 @@ def compiled(function: Callable) -> Callable:
 
 def logits_of(lm: Any, hidden: Tensor) -> Tensor:  # [N, width] -> [N, V] in fp32
     logits = lm.lm_head(hidden).float()
-    if (scale := getattr(lm.config, "logit_scale", 1) / getattr(lm.config, "logits_scaling", 1)) != 1:
+    scale = getattr(lm.config, "logit_scale", 1) / getattr(lm.config, "logits_scaling", 1)  # Cohere's and Granite's.
+    if scale != 1:
         logits = logits * scale
-    if cap := getattr(lm.config, "final_logit_softcapping", None):
+    cap = getattr(lm.config, "final_logit_softcapping", None)  # Gemma's.
+    if cap:
         logits = cap * torch.tanh(logits / cap)
     return logits
 
 
-def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor, temperature: float = 1) -> Tensor:
+def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor, temperature: float = 1, compile: bool = False) -> Tensor:
     """[N, width], [N, any] -> [N, any]. The backward pass recomputes each chunk's logits, so [N, V] never exists."""
 
     def logprobs(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = logits_of(lm, hidden)
-        return (logits if temperature == 1 else logits / temperature).log_softmax(-1).gather(-1, targets)
+        if temperature != 1:
+            logits = logits / temperature
+        return logits.log_softmax(-1).gather(-1, targets)
 
-    score = torch.compile(logprobs, dynamic=True) if getattr(lm, "is_compiled", False) else logprobs
+    score = torch.compile(logprobs, dynamic=True) if compile else logprobs
     chunks = zip(hidden.split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
     return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
-
-
-class Policy(nn.Module):
-    """The root that FSDP wraps. The head runs in here because its weights are whole only inside `forward`."""
-
-    def __init__(self, lm: Any) -> None:
-        super().__init__()
-        self.lm = with_our_attention(lm)
-
-    def forward(self, layout: Layout) -> Tensor:  # -> [N] log-probs of the trained tokens
-        tokens, positions, predict_from, labels = layout.own_part()
-        inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
-        hidden = self.lm.model(**inputs, layout=layout, use_cache=False).last_hidden_state[0]  # [T, width]
-        logprobs = chunked_logprobs(self.lm, hidden[predict_from], labels[:, None])
-        return logprobs[:, 0].clone()  # FSDP warns of outputs that are views.
 
 
 def load_config(folder: Path) -> PreTrainedConfig:
@@ -774,7 +901,21 @@ def load_config(folder: Path) -> PreTrainedConfig:
     return config
 
 
-# ---- Set-up, as in the other scripts: the process group, sharding and the optimizer ----
+def model_flops(config: Any, layout: Layout) -> int:
+    """Of one forward and backward pass: 6 per multiplication, and nothing for what is masked or recomputed."""
+    width = config.hidden_size
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or width // heads
+    layer_weights = width * (2 * head_size * (heads + config.num_key_value_heads) + 3 * config.intermediate_size)
+    pairs = 0  # Of a query and a key that it sees. Sliding windows are counted as if they were full.
+    for trunk, fork, start, end in layout.segments:
+        length = end - start
+        pairs += length * (fork - trunk) + length * (length + 1) // 2
+    layer = len(layout.tokens) * layer_weights + pairs * 2 * heads * head_size
+    return 6 * (config.num_hidden_layers * layer + len(layout.labels) * width * config.vocab_size)
+
+
+# ---- Set-up, the same in every script: the process group, sharding, the optimizer and its schedule ----
 
 
 def with_our_attention(lm: Any) -> Any:
@@ -799,22 +940,27 @@ def init_distributed(timeout_seconds: float) -> torch.device:
 
 
 def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
-    """Build the model with no weights, shard `wrap(model)`, and let each rank read its own slices from the files."""
+    """Build the model with no weights, shard `wrap(model)`, and let each rank read its own slices from the files.
+
+    Modules and buffers that `wrap` adds keep their own initial values, which depend only on --seed.
+    """
     lm = pretrained.empty_model(folder, load_config(folder))
+    loader = pretrained.Loader(lm, folder)
     if args.activation_checkpointing:
         lm.gradient_checkpointing_enable({"use_reentrant": False})
-    root, lm.is_compiled = wrap(lm), args.compile
-    for layer in lm.model.layers if args.compile else []:  # The layers share one graph, for all lengths.
-        layer.forward = torch.compile(layer.forward, dynamic=True)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(args.seed)
+        root = wrap(lm)
+    loader.note(root)
+
+    if args.compile:
+        root.compiles_head = True
+        for layer in lm.model.layers:  # The layers share one graph, for all lengths.
+            layer.forward = torch.compile(layer.forward, dynamic=True)
     for module in (*lm.model.layers, root):  # The root holds the embedding and the head, which may be one weight.
         shard(module, compute_dtype(args, device), args, device)
-
-    buffers = dict(lm.named_buffers())  # Such as RoPE's frequencies: computed, not stored, and erased by to_empty.
-    root.to_empty(device="cpu" if args.cpu_offload else device)
-    for name, buffer in buffers.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(lm.get_submodule(owner), attribute, buffer.to(device))
-    pretrained.read_weights(lm, folder)
+    loader.fill(root, device, args.cpu_offload)
+    lockstep.watch(root, args.collective_timeout)
     return root
 
 
@@ -836,7 +982,7 @@ def device_mesh(device_type: str, shard_size: int, timeout_seconds: float) -> di
         raise UserError(f"--shard-size {shard_size} does not divide the {dist.get_world_size()} ranks")
     sizes = {"replicate": replicas, "shard": shard_size} if replicas > 1 else {"shard": shard_size}
     mesh = dist.init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    for group in mesh.get_all_groups():  # They do not inherit it.
+    for group in mesh.get_all_groups():  # A mesh's groups do not inherit the default group's timeout.
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout_seconds), group)
     return mesh
 
@@ -846,7 +992,8 @@ def compute_dtype(args: Args, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if is_half else torch.float32
 
 
-def make_optimizer(model: nn.Module, args: Args) -> torch.optim.AdamW:
+def make_optimizer(model: nn.Module, args: Args) -> torch.optim.Optimizer:
+    """For two kinds of optimizer, return common.optimizers.Combined(first, second)."""
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": args.weight_decay},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},  # Biases and norms.
@@ -854,153 +1001,77 @@ def make_optimizer(model: nn.Module, args: Args) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, args.lr, (args.adam_beta1, args.adam_beta2), args.adam_epsilon, fused=True)
 
 
+def learning_rate(done: int, total: int, peak: float, warmup_ratio: float, schedule: str) -> float:
+    """The rate for the update that follows `done` others."""
+    warmup = math.ceil(warmup_ratio * total)
+    if done < warmup:
+        return peak * done / warmup
+    progress = (done - warmup) / (total - warmup)
+    return peak * {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[schedule]
+
+
+def begin_step(step: int, total: int, optimizer: torch.optim.Optimizer, args: Args) -> None:
+    """Set the learning rates and seed torch. Both follow from the step's number, so a checkpoint need hold neither."""
+    torch.manual_seed(hash((args.seed, step, dist.get_rank())))
+    for group in optimizer.param_groups:
+        peak = group.setdefault("initial_lr", group["lr"])  # Each group's peak is the rate that it was made with.
+        group["lr"] = learning_rate(step - 1, total, peak, args.warmup_ratio, args.lr_schedule)
+
+
+class NonFiniteGradientError(UserError):
+    """`update` skips such a gradient, and gives up at the third in a row."""
+
+
 def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float:
     """Clip by the norm over all shards, and return that norm as it was before."""
-    grads: list[Any] = [parameter.grad for parameter in parameters]
+    grads = lockstep.sharded_gradients(parameters)  # Frozen parameters have none.
+    if not grads:
+        return 0.0
     shards = [grad.to_local() for grad in grads]
     # Row by row, then in fp64. A CPU's fp32 norm of a whole matrix is off by 1e-5, differently for each sharding.
-    squares = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards]).double().square().sum()
+    row_norms = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards])
+    squares = row_norms.double().square().sum()
     dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
-    if not math.isfinite(norm := squares.sqrt().item()):
-        raise UserError(f"the gradient norm is {norm}")
+    norm = squares.sqrt().item()
+    if not math.isfinite(norm):
+        raise NonFiniteGradientError(f"the gradient norm is {norm}")
     if norm > max_norm:
         torch._foreach_mul_(shards, max_norm / norm)
     return norm
 
 
+SKIPPED_IN_A_ROW = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
+
+
 def update(optimizer: torch.optim.Optimizer, max_norm: float, *parts: Iterable[nn.Parameter]) -> dict[str, float]:
     """Clip each part's gradient and step, unless one is not finite. The ranks share the norms, and skip as one."""
-    counts = optimizer.param_groups[0]
+    lockstep.check_in("the update")
     try:
         norms = [clip_gradients(parameters, max_norm) for parameters in parts]
-    except UserError as error:
-        norms, counts["skipped"] = [], counts.get("skipped", 0) + 1
-        if counts["skipped"] == 3:
+    except NonFiniteGradientError as error:
+        SKIPPED_IN_A_ROW[optimizer] = SKIPPED_IN_A_ROW.get(optimizer, 0) + 1
+        if SKIPPED_IN_A_ROW[optimizer] == 3:
             raise UserError(f"{error}, after two other updates in a row were skipped") from error
         warn(f"an update is skipped: {error}")
-    else:
-        counts["skipped"] = 0
-        optimizer.step()
+        optimizer.zero_grad()
+        return {"skipped": 1}
+    SKIPPED_IN_A_ROW[optimizer] = 0
+    optimizer.step()
     optimizer.zero_grad()
-    return {"grad_norm": norms[0], "skipped": 0} if norms else {"skipped": 1}
+    return {"grad_norm": norms[0], "skipped": 0}
 
 
-# ---- Training and evaluation ----
+# ---- Released names that have moved or changed. A copy of this file can do without them ----
+
+from common.config import due_steps  # noqa: E402, F401
+from common.conversations import ROLES, is_trained, read_message, text_of  # noqa: E402, F401
+from common.logging import Logger  # noqa: E402, F401
+
+team_of = context_parallel_group
 
 
-def team_of(args: Args, device: torch.device) -> dist.ProcessGroup | None:
-    size = args.context_parallel
-    return device_mesh(device.type, size, args.collective_timeout).get_group("shard") if size > 1 else None
-
-
-def train_step(
-    policy: Any,
-    optimizer: torch.optim.Optimizer,
-    data: Conversations,
-    batch: list[list[int]],
-    args: Args,
-    device: torch.device,
-) -> dict[str, float]:
-    """One update from one global batch."""
-    began, step_tokens = time.perf_counter(), data.trained_tokens(batch)
-    totals = torch.zeros(3, dtype=torch.float64, device=device)  # Loss, tokens computed, FLOPs.
-    for examples, is_last in data.micro_batches(batch, args.micro_batch_size, args.context_parallel):
-        policy.set_requires_all_reduce(is_last)  # HSDP's replicas need to talk only once a step.
-        layout = Layout(examples, device, team_of(args, device))
-        loss = loss_share(policy(layout), step_tokens)
-        (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and the shares must add.
-        totals[0] += loss.detach()
-        totals[1] += len(layout.tokens)
-        totals[2] += model_flops(policy.lm.config, layout)
-    dist.all_reduce(totals)
-    outcome = update(optimizer, args.max_grad_norm, policy.parameters())
-    totals[1:] /= args.context_parallel  # A team's ranks have each counted the whole forward.
-    mean_loss, computed, flops = totals.tolist()
-    metrics = {"loss": mean_loss, **outcome, "lr": optimizer.param_groups[0]["lr"], "tokens": step_tokens}
-    costs = performance(began, int(computed), device, flops)
-    return {f"train/{name}": value for name, value in metrics.items()} | costs
-
-
-def model_flops(config: Any, layout: Layout) -> int:
-    """Of one forward and backward pass: 6 per multiplication, and nothing for what is masked or recomputed."""
-    width, heads = config.hidden_size, config.num_attention_heads
-    size = getattr(config, "head_dim", None) or width // heads
-    weights = width * (2 * size * (heads + config.num_key_value_heads) + 3 * config.intermediate_size)  # In a layer.
-    pairs = sum(
-        (end - start) * (2 * (fork - trunk) + end - start + 1) // 2 for trunk, fork, start, end in layout.segments
-    )
-    layer = len(layout.tokens) * weights + pairs * 2 * heads * size  # Sliding windows are counted as if they were full.
-    return 6 * (config.num_hidden_layers * layer + len(layout.labels) * width * config.vocab_size)
-
-
-@torch.no_grad()
-def evaluate(policy: Any, data: Conversations, args: Args, device: torch.device) -> dict[str, float]:
-    """One sum over one count, like the training loss."""
-    policy.eval()
-    tokens, loss = data.trained_tokens(data.packs), torch.zeros((), dtype=torch.float64, device=device)
-    for examples, _ in data.micro_batches(data.packs, args.micro_batch_size, args.context_parallel):
-        loss += loss_share(policy(Layout(examples, device, team_of(args, device))), tokens)
-    dist.all_reduce(loss)
-    policy.reshard()  # With no backward pass to do it, the root's weights would stay gathered.
-    policy.train()
-    return {"eval/loss": loss.item(), "eval/tokens": tokens}
-
-
-def main(args: Args) -> None:
-    device = init_distributed(args.collective_timeout)
-    store = None if args.dry_run else RunStore(args)
-
-    # Whatever is wrong with the data is found before the weights are even downloaded.
-    folder = storage.fetch_model(args.model, weights=False)
-    context, heads = (config := load_config(folder)).max_position_embeddings, config.num_attention_heads
-    if heads % args.context_parallel or (store and dist.get_world_size() % args.context_parallel):
-        raise UserError(f"--context-parallel must divide the model's {heads} heads and the number of ranks")
-    encoder = Encoder(pretrained.load_tokenizer(folder, args.chat_template), args)
-    held_out = Conversations(encoder, context, held_out=True) if args.eval_data else None
-    data = held_out if held_out and args.eval_only else Conversations(encoder, context, held_out=False)
-    show(Example(*data.table[0]), encoder.tokenizer, in_full=args.dry_run)
-
-    steps_per_epoch = math.ceil(len(data.packs) / args.batch_size)
-    total = 0 if args.eval_only else args.max_steps or args.epochs * steps_per_epoch
-    say(f"{total} steps, {steps_per_epoch} to an epoch" + ("" if held_out else "; no --eval-data, so no evaluation"))
-    if store is None:
-        return
-
-    folder = storage.fetch_model(args.model)
-    policy = load_sharded(folder, Policy, args, device).train()
-    encoder.add_stop_tokens(policy.lm.generation_config, data.table.counts)
-    optimizer = make_optimizer(policy, args)
-    identity = {"model": pretrained.fingerprint(folder), "data": data.table.fingerprint, "packs": len(data.packs)}
-    identity |= {"batch_size": args.batch_size, "seed": args.seed}
-    store.inputs["the held-out data"] = held_out and held_out.table.fingerprint
-    resumed = store.resume(policy, optimizer, identity, total) if args.resume else None
-    logger = Logger(args, total, resumed)
-    evaluations = due_steps(args.eval_every, args.eval_at_start, steps_per_epoch, total)
-    saves = set() if args.eval_only else due_steps(args.save_every, args.save_at_start, steps_per_epoch, total)
-
-    for step in range(0 if resumed is None else resumed + 1, total + 1):
-        if store.is_asked_to_stop():
-            store.stop(step - 1, policy, optimizer, identity)
-        metrics = {}
-        if step > 0:  # Step 0 trains nothing: it is the model as it came.
-            torch.manual_seed(hash((args.seed, step, dist.get_rank())))  # So that there is no random state to save.
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(step - 1, total, args.lr, args.warmup_ratio, args.lr_schedule)
-            metrics = train_step(policy, optimizer, data, data.batch(step - 1, args), args, device)
-            metrics["train/epoch"] = step / steps_per_epoch
-        if held_out and step in evaluations:
-            metrics |= evaluate(policy, held_out, args, device)
-        if metrics:
-            logger.log(step, metrics)
-        if step in saves and args.export_every_save:
-            store.export(policy.lm, encoder.tokenizer, compute_dtype(args, device), f"exports/step-{step}")
-        if step in saves and args.save_optimizer:
-            store.save(step, policy, optimizer, identity)
-
-    if args.export and not args.eval_only:
-        store.export(policy.lm, encoder.tokenizer, compute_dtype(args, device))
-    logger.close()
-    store.close()
+def trade(tensor: Tensor, give: int, get: int, team: dist.ProcessGroup) -> Tensor:
+    return all_to_all(tensor, give, get, team)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ very state. With A a response's reward, standardised among its task's responses,
 
     loss = sum over tokens of  -min(rho A, clip(rho, 1 - eps, 1 + eps) A)  +  beta * KL(p, p_old)
 
+p_old is the policy that sampled. An update's sum is divided by its responses x --max-new-tokens.
+
 A whole trace is scored in one forward: the clean text once, as a trunk, and then each block as it stood at each step,
 as a branch that sees itself and the clean blocks before it.
 
@@ -18,7 +20,8 @@ docs/trace_rl.md.
 
     torchrun --nproc-per-node 8 trace_rl.py --config configs/trace_rl_code.yaml
 
-Shapes: B block size, A active sequences, C commits, T tokens in a forward, N scored tokens, V vocabulary.
+Shapes: B block size, G responses to a task, T tokens in a forward, N scored tokens, V vocabulary. In the sampler,
+A active sequences and C commits.
 """
 
 from __future__ import annotations
@@ -29,8 +32,8 @@ import itertools
 import json
 import math
 import os
-import re
 import time
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -48,11 +51,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from common import UserError, pretrained, ranks, sandbox, storage
+from common import UserError, lockstep, pretrained, ranks, storage
 from common.checkpoint import RunStore
-from common.config import due_steps, is_interval, launch, require
-from common.data import MOST_ROW, Table, fields_of, parsed, read_rows, text_in
-from common.logging import Logger, performance, say, warn
+from common.config import is_interval, launch, require
+from common.data import Table, fields_of, parsed, read_rows, text_in
+from common.logging import performance, prefixed, say, show_example, warn
+from common.run import Export, Run, Schedule
+from envs import sandbox
+from envs.single_turn import INSTRUCTIONS, Task, read_task, score
 
 if TYPE_CHECKING:  # Slow imports wait until they are needed, so that --help is quick.
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -226,32 +232,14 @@ class Args:
     """Seconds for which a failed upload is tried again, while training goes on."""
 
     def __post_init__(self) -> None:
-        sizes = "max_prompt_length block_size denoising_steps max_new_tokens max_active sandbox_workers shrink"
-        sizes += " train_block_size batch_size update_size update_epochs max_steps micro_batch_size shard_size"
-        scales = "engine_memory_gib adam_epsilon max_grad_norm collective_timeout"
-        require(self, f"{sizes} eval_samples log_every {scales}", lambda x: x > 0, "above 0")
-        rest = "temperature eval_temperature top_k scored_end_tokens clip_epsilon kl_weight lr weight_decay seed"
-        require(self, f"{rest} keep_checkpoints logged_tasks mask_token_id", lambda x: 0 <= x < math.inf, "0 or more")
-        require(self, "threshold warmup_ratio min_mask_rate", lambda x: 0 <= x <= 1, "from 0 to 1")
-        require(self, "top_p max_mask_rate", lambda x: 0 < x <= 1, "above 0 and at most 1")
-        require(self, "max_mask_rate", lambda x: x >= self.min_mask_rate, "at least --min-mask-rate")
-        require(self, "adam_beta1 adam_beta2", lambda x: 0 <= x < 1, "at least 0 and below 1")
-        require(self, "group_size", lambda x: x >= 2, "at least 2, for rewards to be compared")
-        pairs = len(self.eval_strategies)
-        require(self, "eval_top_k", lambda x: len(x) == pairs and min(x, default=-1) >= 0, "one count per strategy")
-        require(self, "eval_every save_every", is_interval, "a whole number of steps or a share below 1")
-        require(self, "s3_output", storage.is_s3, "an s3:// prefix")
-        require(self, "s3_timeout", lambda x: x >= 0, "0 or more")
-        require(self, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
-        if (self.eval_data if self.eval_only else self.data) is None:
-            raise UserError("--eval-only needs --eval-data" if self.eval_only else "training needs --data")
+        check_settings(self)
 
 
 # ---- The method: revealing tokens, the states they are scored in, advantages and the loss ----
 
 
 class Diffusion(NamedTuple):
-    """What the flags leave to the model's own files."""
+    """A model's sizes and special token ids, from the flags or else from its own files."""
 
     block_size: int
     denoising_steps: int
@@ -278,18 +266,6 @@ class Response:
     advantage: float = 0.0
 
 
-def filtered(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:  # [N, V] -> [N, V]
-    """The distribution that a token is drawn from."""
-    if top_k:
-        top, ids = logits.topk(min(top_k, logits.size(-1)))
-        logits = torch.full_like(logits, -math.inf).scatter(-1, ids, top)
-    probabilities = (logits / temperature).softmax(-1)
-    if top_p < 1:  # Keep tokens up to and including the one that takes the total past top_p.
-        ordered, order = probabilities.sort(descending=True)
-        probabilities = probabilities.scatter(-1, order, ordered * (ordered.cumsum(-1) - ordered <= top_p))
-    return probabilities / probabilities.sum(-1, keepdim=True)
-
-
 def to_reveal(
     confidence: np.ndarray, is_open: np.ndarray, step: np.ndarray, steps: int, threshold: float
 ) -> np.ndarray:  # [A, B], [A, B], [A] steps already spent on the block -> [A, B]
@@ -306,15 +282,23 @@ def rounds(steps: np.ndarray, shrink: int) -> np.ndarray:  # [B] -> [B]
     return np.where(steps > 0, np.unique(steps[steps > 0]).searchsorted(steps) // shrink, -1)
 
 
-def block_states(steps: np.ndarray, args: Args, rng: np.random.RandomState) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The states in which one block is scored, each as (masked [B], scored [B])."""
+class State(NamedTuple):
+    """One block at one moment."""
+
+    masked: np.ndarray  # [B] whether each token is still hidden
+    scored: np.ndarray  # [B] whether it is scored here; if so, it is masked
+
+
+def block_states(steps: np.ndarray, args: Args, rng: np.random.RandomState) -> list[State]:
+    """The states in which a block is scored, from the step that revealed each token, [B]; 0 for the prompt's."""
     method = args.method or {"rl": "trace", "sft": "random_masking"}[args.objective]
     if method == "trace":  # A round's tokens are scored with only the earlier rounds showing.
         round_of = rounds(steps, args.shrink)
-        return [(round_of >= index, round_of == index) for index in range(round_of.max() + 1)]
-    heads = rng.random_sample(len(steps)) < rng.uniform(args.min_mask_rate, args.max_mask_rate)
-    masks = [(steps > 0) & side for side in ([heads, ~heads] if method == "coupled" else [heads])]
-    return [(masked, masked) for masked in masks]
+        return [State(masked=round_of >= now, scored=round_of == now) for now in range(round_of.max() + 1)]
+    # The paper's baselines ignore the trace. They mask at random, and `coupled` adds the complement.
+    is_chosen = rng.random_sample(len(steps)) < rng.uniform(args.min_mask_rate, args.max_mask_rate)
+    choices = [is_chosen, ~is_chosen] if method == "coupled" else [is_chosen]
+    return [State(masked=choice & (steps > 0), scored=choice & (steps > 0)) for choice in choices]
 
 
 class Trace(NamedTuple):
@@ -328,24 +312,40 @@ class Trace(NamedTuple):
 
 
 def lay_out(response: Response, model: Diffusion, args: Args, rng: np.random.RandomState) -> Trace:
-    size, first = model.train_block_size, len(response.prompt)
-    unwritten = -(first + len(response.tokens)) % size  # A larger training block may reach past what was sampled.
-    text = np.array(response.prompt + response.tokens + [model.mask] * unwritten)
-    steps = np.array([0] * first + response.steps + [max(response.steps) + 1] * unwritten)
-    counts = (first <= np.arange(len(text))) & (np.arange(len(text)) < first + response.length)
-    if args.scored_end_tokens is not None:
-        counts[np.flatnonzero(counts & (text == model.padding))[args.scored_end_tokens :]] = False
+    """Prompt a b, response c d e f, revealed at steps 1 1 3 2, in blocks of 2:
 
-    states = []  # (positions, tokens, scored), [B] each
-    for block in np.arange(len(text)).reshape(-1, size)[first // size :]:
-        for masked, scored in block_states(steps[block], args, rng):
-            if (scored & counts[block]).any():
-                states.append((block, np.where(masked, model.mask, text[block]), scored & counts[block]))
-    places, noisy, scored = (np.array([state[part] for state in states], int).ravel() for part in range(3))
-    clean = int(places[-size]) if states else 0  # Up to the last scored block, which no state sees clean.
-    where = np.flatnonzero(scored)
-    tokens, positions = np.concatenate([text[:clean], noisy]), np.concatenate([np.arange(clean), places])
-    return Trace(tokens, positions, clean, clean + where, text[places[where]])
+    tokens      a b   c d   _ _   _ _   _ f
+    positions   0 1   2 3   2 3   4 5   4 5
+    labels                  c d     f   e        clean = 4, scored = 4 5 7 8
+    """
+    size = model.train_block_size
+    prompt_length = len(response.prompt)
+    unwritten = -(prompt_length + len(response.tokens)) % size  # A larger training block may reach past the sample.
+    text = np.array(response.prompt + response.tokens + [model.mask] * unwritten)
+    steps = np.array([0] * prompt_length + response.steps + [max(response.steps) + 1] * unwritten)
+    may_score = np.zeros(len(text), bool)
+    may_score[prompt_length : prompt_length + response.length] = True
+    if args.scored_end_tokens is not None:
+        paddings = np.flatnonzero(may_score & (text == model.padding))
+        may_score[paddings[args.scored_end_tokens :]] = False
+
+    tokens, positions, is_scored = [], [], []  # Of the states, one after another.
+    blocks = np.arange(len(text)).reshape(-1, size)
+    for block in blocks[prompt_length // size :]:
+        for state in block_states(steps[block], args, rng):
+            if (state.scored & may_score[block]).any():
+                tokens += np.where(state.masked, model.mask, text[block]).tolist()
+                positions += block.tolist()
+                is_scored += (state.scored & may_score[block]).tolist()
+    clean = positions[-size] if positions else 0  # Up to the last scored block, which no state sees clean.
+    scored = np.flatnonzero(is_scored)
+    return Trace(
+        tokens=np.array([*text[:clean], *tokens], int),
+        positions=np.array([*range(clean), *positions], int),
+        clean=clean,
+        scored=clean + scored,
+        labels=text[np.array(positions, int)[scored]],
+    )
 
 
 def attention_rule(trunk: Tensor, fork: Tensor, block_size: int) -> Callable:
@@ -356,12 +356,20 @@ def attention_rule(trunk: Tensor, fork: Tensor, block_size: int) -> Callable:
     """
 
     def sees(batch: Any, head: Any, q: Tensor, k: Tensor) -> Tensor:
-        return (q // block_size == k // block_size) | ((trunk[q] <= k) & (k < fork[q]))
+        in_own_block = q // block_size == k // block_size
+        before_fork = (trunk[q] <= k) & (k < fork[q])
+        return in_own_block | before_fork
 
     return sees
 
 
-def group_advantages(rewards: np.ndarray, kind: str) -> np.ndarray | None:
+def training_reward(task_score: float, response: Response, kind: str, args: Args) -> float:
+    """From the grader's score, 0 to 1, for a task of this kind. Evaluations and accuracy use the score itself."""
+    ran_out_of_room = response.length >= args.max_new_tokens - 5
+    return 0.0 if kind == "math" and ran_out_of_room else task_score
+
+
+def group_advantages(rewards: np.ndarray, kind: str) -> np.ndarray | None:  # [G] -> [G]
     """A task's standardised rewards, or None if the group is not trained on. Math wants some right and some wrong."""
     if np.ptp(rewards) == 0 or (kind == "math" and not 0.2 <= rewards.mean() <= 0.8):
         return None
@@ -369,59 +377,218 @@ def group_advantages(rewards: np.ndarray, kind: str) -> np.ndarray | None:
 
 
 def token_losses(logprobs: Tensor, old: Tensor, advantages: Tensor, args: Args) -> Tensor:  # [N] each -> [N]
-    delta = (logprobs - old).clamp(-10, 10)
-    ratio, clipped = delta.exp(), delta.exp().clamp(1 - args.clip_epsilon, 1 + args.clip_epsilon)
-    kl = (-delta).exp() - 1 + delta if args.kl_estimator == "k3" else logprobs - old
+    log_ratio = (logprobs - old).clamp(-10, 10)
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - args.clip_epsilon, 1 + args.clip_epsilon)
+    kl = (-log_ratio).exp() - 1 + log_ratio if args.kl_estimator == "k3" else logprobs - old
     return -torch.minimum(ratio * advantages, clipped * advantages) + args.kl_weight * kl
 
 
-def learning_rate(done: int, total: int, peak: float, warmup_ratio: float, schedule: str) -> float:
-    """The rate for the update that follows `done` others."""
-    warmup = math.ceil(warmup_ratio * total)
-    if done < warmup:
-        return peak * done / warmup
-    progress = (done - warmup) / (total - warmup)
-    return peak * {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[schedule]
+# ---- The training step and the loop ----
+
+# metrics.jsonl gets them all.
+ON_TERMINAL = ("train/reward", "train/length", "train/loss", "train/grad_norm", "perf/step_seconds", "eval/*/accuracy")
 
 
-# ---- Tasks and rewards ----
+def learn(
+    policy: Any,
+    optimizer: torch.optim.Optimizer,
+    responses: list[Response],
+    step: int,
+    model: Diffusion,
+    args: Args,
+    device: torch.device,
+) -> tuple[dict[str, float], int]:
+    """Several updates from one rollout. Returns their mean metrics, and the token positions computed by all ranks."""
+    updates = split_into_updates(responses, step, model, args)  # Shuffled, laid out, and shared among the ranks.
+    is_rl = args.objective == "rl"
+    sums = lockstep.Sums()
 
-Task = dict[str, Any]  # `kind`, and the record's fields that grading needs.
+    def logprobs_of(batch: MicroBatch) -> Tensor:  # -> [N]
+        layout = Layout(batch.traces, model.train_block_size, device)  # The traces, end to end.
+        sums.add(computed=len(layout.tokens))
+        return policy(layout)
+
+    # p_old, before anything moves. The first update is made from that very policy, so it supplies its own.
+    if is_rl:
+        with torch.no_grad():
+            for later in updates[1:]:
+                later.old_logprobs = [logprobs_of(batch) for batch in later.micro_batches]
+
+    outcomes = []
+    for current in updates * args.update_epochs:
+        for index, batch in enumerate(current.micro_batches):  # As many on every rank.
+            policy.set_requires_all_reduce(batch is current.micro_batches[-1])  # HSDP's replicas talk once an update.
+            logprobs = logprobs_of(batch)
+            if index == len(current.old_logprobs):
+                current.old_logprobs.append(logprobs.detach())
+            old = current.old_logprobs[index]
+            losses = token_losses(logprobs, old, batch.advantages.to(device), args) if is_rl else -logprobs
+            loss = losses.sum() / (current.responses * args.max_new_tokens)  # Every token weighs the same.
+            scaled = loss * dist.get_world_size()  # FSDP averages the ranks' gradients, and the shares must add.
+            scaled.backward()
+            log_ratio = logprobs.detach() - old
+            sums.add(loss=loss, tokens=len(logprobs), kl=(-log_ratio).exp() - 1 + log_ratio)
+            sums.add(clipped=(log_ratio.exp() - 1).abs() > args.clip_epsilon)
+        outcomes.append(update(optimizer, args.max_grad_norm, policy.parameters()))  # Clip, step, zero the gradients.
+
+    totals = sums.over_ranks()
+    metrics = {"loss": totals["loss"] / len(outcomes), **mean_outcome(outcomes), "tokens": int(totals["tokens"])}
+    if is_rl:
+        metrics |= {name: totals[name] / max(1, totals["tokens"]) for name in ("clipped", "kl")}
+    return metrics, int(totals["computed"])
+
+
+def train_step(
+    policy: Any, optimizer: torch.optim.Optimizer, tasks: Tasks, step: int, args: Args, device: torch.device
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Sample, grade, and learn from the groups that can be learnt from. Returns the metrics and samples to read."""
+    began = time.perf_counter()
+    rng = np.random.default_rng([args.seed, step, 0])
+    chosen = rng.choice(len(tasks.table), args.batch_size, replace=False).tolist()
+    if args.objective == "sft":
+        kept = [tasks.response(task) for task in chosen]  # Their demonstrations.
+        metrics, shown, computed = {}, [], 0
+    else:
+        groups, computed = roll_out(policy, tasks, chosen, args.group_size, step, args, device)  # All, on every rank.
+        kept = []
+        for group in groups:
+            rewards = np.array([response.reward for response in group])
+            advantages = group_advantages(rewards, tasks.task(group[0].task)["kind"])
+            if advantages is None:
+                continue
+            if args.shuffle_rewards:
+                advantages = rng.permutation(advantages)
+            for response, advantage in zip(group, advantages.tolist(), strict=True):
+                response.advantage = advantage
+            kept += group
+        metrics = summary(groups) | {"groups_kept": len(kept) // args.group_size, "updates": 0, "skipped": 0}
+        shown = readable(groups[: args.logged_tasks], tasks, "train")
+
+    if kept:
+        learnt, computed_in_training = learn(policy, optimizer, kept, step, tasks.model, args, device)
+        metrics |= learnt
+        computed += computed_in_training
+    else:
+        warn(f"step {step} trains nothing: every group's rewards were alike, or for math too nearly so")
+    metrics["lr"] = optimizer.param_groups[0]["lr"]
+    return prefixed("train", metrics) | performance(began, computed, device), shown
+
+
+def main(args: Args) -> None:
+    device = init_distributed(args.collective_timeout)
+    store = None if args.dry_run else RunStore(args)  # Claims the output folder.
+    data, held_out, schedule = read_inputs(args)  # Whatever is wrong with them is found before any weights are fetched.
+    if store is None:
+        return
+
+    folder = storage.fetch_model(args.model)
+    policy = load_sharded(folder, Policy, args, device).train()
+    optimizer = make_optimizer(policy, args)
+    run = start_run(store, policy, optimizer, folder, data, held_out, schedule, args, device)  # Or resume it.
+    evaluations = schedule.due(args.eval_every, at_start=True)
+
+    for step in run.steps:
+        run.stop_if_asked()
+        if step > 0:  # Step 0 trains nothing: it is the model as it came.
+            begin_step(step, schedule.total, optimizer, args)  # The learning rate and the seed.
+            run.report(*train_step(policy, optimizer, data, step, args, device))
+        if held_out and step in evaluations:
+            run.report(*evaluate(policy, held_out, args, device))
+        run.end_step(step)  # Log, and save if it is due.
+    run.finish()  # Export, and wait for the uploads.
+
+
+# ======================================================================================================================
+# That is the whole method. Below is its machinery.
+# ======================================================================================================================
+
+
+# ---- Before the first step: the settings, the inputs and the run's folder ----
+
+
+def check_settings(args: Args) -> None:
+    sizes = "max_prompt_length block_size denoising_steps max_new_tokens max_active sandbox_workers shrink"
+    sizes += " train_block_size batch_size update_size update_epochs max_steps micro_batch_size shard_size"
+    scales = "engine_memory_gib adam_epsilon max_grad_norm collective_timeout"
+    require(args, f"{sizes} eval_samples log_every {scales}", lambda x: x > 0, "above 0")
+    rest = "temperature eval_temperature top_k scored_end_tokens clip_epsilon kl_weight lr weight_decay seed"
+    require(args, f"{rest} keep_checkpoints logged_tasks mask_token_id", lambda x: 0 <= x < math.inf, "0 or more")
+    require(args, "threshold warmup_ratio min_mask_rate", lambda x: 0 <= x <= 1, "from 0 to 1")
+    require(args, "top_p max_mask_rate", lambda x: 0 < x <= 1, "above 0 and at most 1")
+    require(args, "max_mask_rate", lambda x: x >= args.min_mask_rate, "at least --min-mask-rate")
+    require(args, "adam_beta1 adam_beta2", lambda x: 0 <= x < 1, "at least 0 and below 1")
+    require(args, "group_size", lambda x: x >= 2, "at least 2, for rewards to be compared")
+    pairs = len(args.eval_strategies)
+    require(args, "eval_top_k", lambda x: len(x) == pairs and min(x, default=-1) >= 0, "one count per strategy")
+    require(args, "eval_every save_every", is_interval, "a whole number of steps or a share below 1")
+    require(args, "s3_output", storage.is_s3, "an s3:// prefix")
+    require(args, "s3_timeout", lambda x: x >= 0, "0 or more")
+    require(args, "output_dir", lambda x: "://" not in x, "a local folder (--s3-output mirrors it)")
+    if args.eval_only and args.eval_data is None:
+        raise UserError("--eval-only needs --eval-data")
+    if not args.eval_only and args.data is None:
+        raise UserError("training needs --data")
+
+
+def read_inputs(args: Args) -> tuple[Tasks, Tasks | None, Schedule]:
+    """The training tasks, the held-out tasks and the number of steps. Under --eval-only the first are the second."""
+    if args.objective == "rl" and not args.eval_only and (args.temperature == 0 or args.top_k == 1):
+        warn("at --temperature 0 or --top-k 1 a task's responses are all alike, so nothing will be learnt")
+    folder = storage.fetch_model(args.model, weights=False)
+    tokenizer = pretrained.load_tokenizer(folder)
+    diffusion = describe(folder, tokenizer, args)
+    context = load_config(folder).max_position_embeddings
+    held_out = Tasks(tokenizer, diffusion, args, held_out=True) if args.eval_data else None
+    data = held_out if held_out and args.eval_only else Tasks(tokenizer, diffusion, args, held_out=False)
+    sampled_sets = filter(None, (held_out, data if args.objective == "rl" else None))
+    for tasks in sampled_sets:
+        if tasks.table.counts.keys() & {"stdio tasks", "function tasks"}:
+            ranks.on_every_rank(sandbox.check)
+        longest = tasks.table.sizes[:, 0].max() + args.max_new_tokens
+        if longest > context:
+            warn(f"a prompt and its response can reach {longest:,} tokens, and the model's context is {context:,}")
+
+    example = data.response(0)
+    say("--- the first prompt ---")
+    show_example(str(tokenizer.decode(example.prompt)), f"⟦{tokenizer.decode(example.tokens) or '…'}⟧")
+    total = 0 if args.eval_only else args.max_steps
+    special_tokens = f"mask token {diffusion.mask}, stop tokens {sorted(diffusion.stops)}"
+    say(f"{total} steps; blocks of {diffusion.block_size}, {special_tokens}")
+    return data, held_out, Schedule(total, steps_per_epoch=total)  # Tasks are drawn afresh, so there are no epochs.
+
+
+def start_run(
+    store: RunStore,
+    policy: Any,
+    optimizer: torch.optim.Optimizer,
+    folder: Path,
+    data: Tasks,
+    held_out: Tasks | None,
+    schedule: Schedule,
+    args: Args,
+    device: torch.device,
+) -> Run:
+    """Say what a checkpoint holds, what a resume must not change, and what is exported."""
+    diffusion = data.model
+    policy.lm.config.update({"block_size": diffusion.train_block_size, "mask_token_id": diffusion.mask})
+    policy.lm.generation_config.eos_token_id = sorted(diffusion.eos or diffusion.stops)
+    identity = {
+        "model": pretrained.fingerprint(folder),
+        "data": data.table.fingerprint,
+        "objective": args.objective,
+        "batch_size": args.batch_size,
+        "seed": args.seed,
+    }
+    store.inputs["the held-out data"] = held_out and held_out.table.fingerprint
+    export = Export(policy, data.tokenizer, compute_dtype(args, device))
+    return Run(store, args, schedule, identity, export, ON_TERMINAL, state=policy, optimizer=optimizer)
+
+
+# ---- Tasks: their prompts and their rewards. envs/single_turn.py reads and grades them ----
 
 # As the models were trained for RL, there is no newline after `assistant`.
 CHAT = "<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant"
-FENCE = "Give the whole program in one ```python code block."
-INSTRUCTIONS = {
-    "math": "\n\nWork through it step by step, then give the final answer inside \\boxed{}.",
-    "stdio": f"\n\nWrite a Python program that reads standard input and prints the result. {FENCE}",
-    "function": f"\n\n{FENCE}",
-    "exact": "",
-}
-
-
-def read_task(record: dict[str, Any]) -> Task:
-    def texts(key: str) -> list[str]:
-        if not (items := parsed(record.get(key), list, f"`{key}`")):
-            raise UserError(f"`{key}` is empty, so any program would pass")
-        return [text_in({key: item}, key, MOST_ROW) for item in items]  # Never tokenised, so they may be long.
-
-    method, seconds = record.get("test_method"), record.get("test_time_limit", 1)
-    if method is not None and not (isinstance(seconds, int | float) and seconds > 0):
-        raise UserError(f"`test_time_limit` must be a number of seconds, not {seconds!r}")
-    if method == "stdio":
-        if len(inputs := texts("test_input")) != len(outputs := texts("test_output")):
-            raise UserError(f"{len(inputs)} of `test_input` but {len(outputs)} of `test_output`")
-        return {"kind": "stdio", "inputs": inputs, "outputs": outputs, "seconds": seconds}
-    if method == "function":
-        prefix = text_in(record, "prefix").removesuffix("\n") if "prefix" in record else ""
-        return {"kind": "function", "tests": texts("test_list"), "prefix": prefix, "seconds": seconds}
-    if method is not None:
-        raise UserError(f"`test_method` must be stdio or function, not {method!r}")
-    if "ground_truth_answer" in record:
-        return {"kind": "math", "answer": text_in(record, "ground_truth_answer")}
-    if not record.keys() & {"answer", "response"}:
-        raise UserError(f"expected `ground_truth_answer`, `test_method` or `answer`; found {list(record)}")
-    return {"kind": "exact", "answer": text_in(record, "answer" if "answer" in record else "response")}
 
 
 class Tasks:
@@ -429,7 +596,10 @@ class Tasks:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, model: Diffusion, args: Args, held_out: bool) -> None:
         source, split = (str(args.eval_data), args.eval_split) if held_out else (str(args.data), args.data_split)
-        self.tokenizer, self.model, self.args, self.held_out = tokenizer, model, args, held_out
+        self.tokenizer = tokenizer
+        self.model = model
+        self.args = args
+        self.held_out = held_out
         try:
             template = args.prompt_template and Path(args.prompt_template).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:
@@ -441,24 +611,29 @@ class Tasks:
         rows = read_rows(storage.fetch_hub_json(source) if is_authors else source, split, held_out)
         self.table = Table(rows, self.encode)
         say(f"{source}: " + ", ".join(f"{count:,} {what}" for what, count in sorted(self.table.counts.items())))
-        if len(self.table) < (needed := 1 if held_out else args.batch_size):
+        needed = 1 if held_out else args.batch_size
+        if len(self.table) < needed:
             raise UserError(f"{source} gives {len(self.table)} tasks, and a step needs {needed}")
 
     def encode(self, raw: Any, counts: Counter[str]) -> list[np.ndarray] | None:
         record = fields_of(raw, "a task")
-        task, question = read_task(record), text_in(record, "question")
+        task = read_task(record)
+        question = text_in(record, "question")
         template = self.template or CHAT.replace("{question}", "{question}" + INSTRUCTIONS[task["kind"]])
         text = template.replace("{question}", question)  # Not str.format: templates and questions are full of braces.
         text += f"\n{task['prefix']}" if task.get("prefix") else ""
         text += "<think>" if self.args.start_with_think and task["kind"] in ("math", "stdio") else ""
         prompt = self.token_ids(text)
-        shown, steps = self.demonstration(record) if self.args.objective == "sft" and not self.held_out else ([], [])
-        if not self.held_out and (len(prompt) > self.args.max_prompt_length or len(shown) > self.args.max_new_tokens):
+        is_imitated = self.args.objective == "sft" and not self.held_out
+        tokens, steps = self.demonstration(record) if is_imitated else ([], [])
+        is_overlong = len(prompt) > self.args.max_prompt_length or len(tokens) > self.args.max_new_tokens
+        if is_overlong and not self.held_out:
             counts["left out, past --max-prompt-length or --max-new-tokens"] += 1
             return None
         counts[f"{task['kind']} tasks"] += 1
-        stored = json.dumps(task).encode()  # The table holds int32, so it is padded to a multiple of 4 bytes.
-        return [*map(np.array, (prompt, shown, steps)), np.frombuffer(stored + b" " * (-len(stored) % 4), np.int32)]
+        stored = json.dumps(task).encode()
+        stored += b" " * (-len(stored) % 4)  # The table holds it as int32, four bytes to a number.
+        return [np.array(prompt), np.array(tokens), np.array(steps), np.frombuffer(stored, np.int32)]
 
     def demonstration(self, record: dict[str, Any]) -> tuple[list[int], list[int]]:
         """The response to imitate, ending its turn, and the order of its tokens: as given, or left to right."""
@@ -482,72 +657,113 @@ class Tasks:
         if not tokens:
             return Response(index, prompt)
         fill = -(len(prompt) + len(tokens)) % self.model.train_block_size
-        tokens, steps = tokens + [self.model.padding] * fill, steps + [max(steps) + 1] * fill
+        tokens += [self.model.padding] * fill
+        steps += [max(steps) + 1] * fill
         return Response(index, prompt, tokens, steps, length=len(tokens))
-
-
-def last_boxed(text: str) -> str | None:
-    """What the last \\boxed{...} holds, if its braces balance."""
-    _, found, rest = text.rpartition("\\boxed{")
-    depths = itertools.accumulate((character == "{") - (character == "}") for character in rest)
-    end = next((index for index, depth in enumerate(depths) if depth < 0), None)
-    return rest[:end] if found and end is not None else None
-
-
-def last_program(text: str) -> str | None:
-    """What the last closed ```python fence holds."""
-    programs = re.findall(r"```python((?:(?!```).)*)```(?!python)", text, re.DOTALL)
-    return programs[-1].strip() if programs else None
-
-
-def same_math(answer: str, expected: str) -> bool:
-    from math_verify import LatexExtractionConfig, parse, verify
-
-    bases = {match[1] for text in (answer, expected) if (match := re.search(r"\d_\{?(\d+)", text))}
-    if len(bases) > 1:  # math-verify takes 52_8 to equal 52_9.
-        return False
-    gold, given = (parse(f"\\boxed{{{text}}}", [LatexExtractionConfig()]) for text in (expected, answer))
-    return answer.strip() == expected.strip() or verify(gold, given)
-
-
-def score(task: Task, text: str) -> float:
-    """From 0 to 1: whether the answer is right or, for code, the share of tests passed."""
-    if task["kind"] == "exact":
-        return float(text.strip() == task["answer"].strip())
-    if task["kind"] == "math":
-        return float((answer := last_boxed(text)) is not None and same_math(answer, task["answer"]))
-    if (program := last_program(task.get("prefix", "") + text)) is None:
-        return 0.0
-    if task["kind"] == "function":  # One limit for all the tests, and 2 seconds to start.
-        return float(np.mean(sandbox.run_tests(program, task["tests"], task["seconds"] + 2)[0]))
-
-    def passes(given: str, expected: str) -> bool:
-        limits = sandbox.Limits(task["seconds"], output_bytes=2**20 + 2 * len(expected.encode()))
-        outcome = sandbox.run([sandbox.PYTHON, "main.py"], given.encode(), limits, {"main.py": program.encode()})
-        return outcome.exit_code == 0 and outcome.stdout.split() == expected.encode().split()
-
-    return float(np.mean(list(map(passes, task["inputs"], task["outputs"]))))
 
 
 def grade(responses: list[Response], tasks: Tasks, workers: int) -> None:
     """Fill in each response's text and reward."""
-    ends, task_of = tasks.model.stops | tasks.model.eos, functools.cache(tasks.task)
+    ends = tasks.model.stops | tasks.model.eos
+    task_of = functools.cache(tasks.task)
     for response in responses:
         tokens = itertools.takewhile(lambda token: token not in ends, response.tokens[: response.length])
         response.text = str(tasks.tokenizer.decode(list(tokens)))
 
     def fill(response: Response) -> None:
         task = task_of(response.task)
-        response.reward = score(task, response.text)
-        response.correct = response.reward == 1
-        if task["kind"] == "math" and not tasks.held_out and response.length >= tasks.args.max_new_tokens - 5:
-            response.reward = 0.0  # Right or not, it ran out of room.
+        task_score = score(task, response.text)
+        response.correct = task_score == 1
+        if tasks.held_out:
+            response.reward = task_score
+        else:
+            response.reward = training_reward(task_score, response, task["kind"], tasks.args)
 
     with ThreadPoolExecutor(workers) as pool:
         list(pool.map(fill, (response for response in responses if task_of(response.task)["kind"] != "math")))
     for response in responses:
         if task_of(response.task)["kind"] == "math":  # On this thread, since math-verify times itself with a signal.
             fill(response)
+
+
+# ---- Batches, evaluation and what is logged ----
+
+
+class MicroBatch(NamedTuple):
+    traces: list[Trace]
+    advantages: Tensor  # [N]
+
+
+@dataclass
+class Update:
+    responses: int  # Over all ranks.
+    micro_batches: list[MicroBatch]  # This rank's.
+    old_logprobs: list[Tensor] = field(default_factory=list)  # [N] for each micro-batch, under the policy that sampled.
+
+
+def split_into_updates(responses: list[Response], step: int, diffusion: Diffusion, args: Args) -> list[Update]:
+    """Each response gets a seed for its random masks here, so that they do not depend on the rank that draws them."""
+    rng = np.random.RandomState([args.seed, step, 1])
+    seeded = [(responses[index], rng.randint(2**31)) for index in rng.permutation(len(responses))]
+    parts = [seeded[first : first + args.update_size] for first in range(0, len(seeded), args.update_size)]
+    return [Update(len(part), list(micro_batches(part, diffusion, args))) for part in parts]
+
+
+def micro_batches(update: list[tuple[Response, int]], model: Diffusion, args: Args) -> Iterator[MicroBatch]:
+    """This rank's part of an update's (response, seed) pairs. All ranks get as many pieces, or FSDP hangs."""
+    by_length = sorted(update, key=lambda pair: -len(pair[0].prompt) - pair[0].length)  # So that ranks finish together.
+    mine = by_length[dist.get_rank() :: dist.get_world_size()]
+    filler = unscored(np.zeros(model.train_block_size, int))
+    for first in range(0, math.ceil(len(update) / dist.get_world_size()), args.micro_batch_size):
+        part = mine[first : first + args.micro_batch_size]
+        traces = [lay_out(response, model, args, np.random.RandomState(seed)) for response, seed in part]
+        counts = np.array([len(trace.labels) for trace in traces], int)
+        advantages = np.repeat([response.advantage for response, _ in part], counts)
+        yield MicroBatch([trace for trace in traces if len(trace.labels)] or [filler], torch.tensor(advantages).float())
+
+
+def unscored(tokens: np.ndarray) -> Trace:
+    """Clean blocks alone."""
+    return Trace(tokens, np.arange(len(tokens)), clean=len(tokens), scored=np.arange(0), labels=np.arange(0))
+
+
+def mean_outcome(outcomes: list[dict[str, float]]) -> dict[str, float]:
+    """Of several calls of `update`."""
+    norms = [outcome["grad_norm"] for outcome in outcomes if not outcome["skipped"]]
+    counts: dict[str, float] = {"updates": len(norms), "skipped": len(outcomes) - len(norms)}
+    return counts | {"grad_norm": sum(norms) / len(norms)} if norms else counts
+
+
+def summary(groups: list[list[Response]]) -> dict[str, float]:
+    responses = [response for group in groups for response in group]
+    columns = [(r.reward, r.correct, r.length, max(r.steps[: r.length])) for r in responses]
+    reward, accuracy, length, steps = np.mean(columns, axis=0).tolist()
+    return {"reward": reward, "accuracy": accuracy, "length": length, "tokens_per_step": length / steps}
+
+
+def readable(groups: list[list[Response]], tasks: Tasks, split: str) -> list[dict[str, Any]]:
+    return [
+        {"split": split, "task": r.task, "prompt": tasks.tokenizer.decode(r.prompt), "text": r.text, "reward": r.reward}
+        | {"advantage": r.advantage, "response_ids": r.tokens[: r.length], "reveal_steps": r.steps[: r.length]}
+        for group in groups
+        for r in group
+    ]
+
+
+def evaluate(
+    policy: Any, tasks: Tasks, args: Args, device: torch.device
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """One pass over the tasks for each pair of strategy and top-k. Every evaluation uses the same seeds."""
+    metrics: dict[str, float] = {}
+    shown = []
+    temperature = args.temperature if args.eval_temperature is None else args.eval_temperature
+    for strategy, top_k in zip(args.eval_strategies, args.eval_top_k, strict=True):
+        settings = dataclasses.replace(args, strategy=strategy, top_k=top_k, temperature=temperature)
+        groups, _ = roll_out(policy, tasks, list(range(len(tasks.table))), args.eval_samples, 0, settings, device)
+        name = f"eval/{strategy}_top{top_k}"
+        metrics |= prefixed(name, summary(groups))
+        shown += readable(groups, tasks, name)
+    return metrics, shown
 
 
 # ---- Model: attention over clean blocks and their states, and the head ----
@@ -564,7 +780,8 @@ class Layout:
             return torch.from_numpy(np.concatenate(list(arrays))).to(device, torch.long)
 
         starts = np.cumsum([0] + [len(trace.tokens) for trace in traces[:-1]])
-        self.tokens, self.positions = joined(t.tokens for t in traces), joined(t.positions for t in traces)
+        self.tokens = joined(trace.tokens for trace in traces)
+        self.positions = joined(trace.positions for trace in traces)
         self.scored = joined(start + trace.scored for start, trace in zip(starts, traces, strict=True))
         self.labels = joined(trace.labels for trace in traces)
         self.trunk = joined(np.full(len(trace.tokens), start) for start, trace in zip(starts, traces, strict=True))
@@ -629,36 +846,42 @@ def compiled(function: Callable) -> Callable:
 
 def logits_of(lm: Any, hidden: Tensor) -> Tensor:  # [N, width] -> [N, V] in fp32
     logits = lm.lm_head(hidden).float()
-    if (scale := getattr(lm.config, "logit_scale", 1) / getattr(lm.config, "logits_scaling", 1)) != 1:
+    scale = getattr(lm.config, "logit_scale", 1) / getattr(lm.config, "logits_scaling", 1)  # Cohere's and Granite's.
+    if scale != 1:
         logits = logits * scale
-    if cap := getattr(lm.config, "final_logit_softcapping", None):
+    cap = getattr(lm.config, "final_logit_softcapping", None)  # Gemma's.
+    if cap:
         logits = cap * torch.tanh(logits / cap)
     return logits
 
 
-def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor, temperature: float = 1) -> Tensor:
+def chunked_logprobs(lm: Any, hidden: Tensor, targets: Tensor, temperature: float = 1, compile: bool = False) -> Tensor:
     """[N, width], [N, any] -> [N, any]. The backward pass recomputes each chunk's logits, so [N, V] never exists."""
 
     def logprobs(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = logits_of(lm, hidden)
-        return (logits if temperature == 1 else logits / temperature).log_softmax(-1).gather(-1, targets)
+        if temperature != 1:
+            logits = logits / temperature
+        return logits.log_softmax(-1).gather(-1, targets)
 
-    score = torch.compile(logprobs, dynamic=True) if getattr(lm, "is_compiled", False) else logprobs
+    score = torch.compile(logprobs, dynamic=True) if compile else logprobs
     chunks = zip(hidden.split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
     return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 class Policy(nn.Module):
-    """The root that FSDP wraps. The head runs in here because its weights are whole only inside `forward`."""
+    """The root that FSDP shards. Weights are whole only inside `forward`, so a new module is added and used here."""
 
     def __init__(self, lm: Any) -> None:
         super().__init__()
-        self.lm = with_our_attention(lm)
+        self.lm = with_our_attention(lm)  # The Hugging Face model, attending by `attention_rule`.
+        self.compiles_head = False  # `load_sharded` turns it on under --compile.
 
     def forward(self, layout: Layout) -> Tensor:  # -> [N] log-probs of the scored tokens
         inputs = {"input_ids": layout.tokens[None], "position_ids": layout.positions[None]}
-        hidden = self.lm.model(**inputs, context=layout, use_cache=False).last_hidden_state[0]  # [T, width]
-        logprobs = chunked_logprobs(self.lm, hidden[layout.scored], layout.labels[:, None])
+        output = self.lm.model(**inputs, context=layout, use_cache=False)
+        hidden = output.last_hidden_state[0, layout.scored]  # [N, width]
+        logprobs = chunked_logprobs(self.lm, hidden, layout.labels[:, None], compile=self.compiles_head)
         return logprobs[:, 0].clone()  # FSDP warns of outputs that are views.
 
 
@@ -682,130 +905,27 @@ def describe(folder: Path, tokenizer: PreTrainedTokenizerBase, args: Args) -> Di
     def first(*choices: Any) -> Any:
         return next((choice for choice in choices if choice is not None), None)
 
-    config, generation = load_config(folder), folder / "generation_config.json"
+    config = load_config(folder)
     size = first(args.block_size, getattr(config, "block_size", None), 4)
-    named = tokenizer.mask_token_id, tokenizer.get_added_vocab().get("<|MASK|>")
-    if (mask := first(args.mask_token_id, getattr(config, "mask_token_id", None), *named)) is None:
+    in_tokenizer = tokenizer.mask_token_id, tokenizer.get_added_vocab().get("<|MASK|>")
+    mask = first(args.mask_token_id, getattr(config, "mask_token_id", None), *in_tokenizer)
+    if mask is None:
         raise UserError(f"{args.model} names no mask token: give --mask-token-id")
+    generation = folder / "generation_config.json"
     listed = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
     eos = np.ravel(first(listed, config.eos_token_id, tokenizer.eos_token_id, [])).tolist()
     stops = list(args.stop_token_ids) or eos
     if not stops or mask in stops or not all(0 <= token < config.vocab_size for token in (mask, *stops)):
         raise UserError(f"the mask token {mask} and the stop tokens {stops} must differ, and be in the vocabulary")
-    sizes = size, args.denoising_steps or size, args.train_block_size or size
-    padding = first(tokenizer.pad_token_id, tokenizer.eos_token_id, stops[0])
-    return Diffusion(*sizes, mask, padding, frozenset(stops), frozenset(eos))
-
-
-# ---- Set-up, as in the other scripts: the process group, sharding and the optimizer ----
-
-
-def with_our_attention(lm: Any) -> Any:
-    from transformers import AttentionInterface
-
-    name = f"cleanpost{id(attention)}"  # The registry is global; scripts are not.
-    AttentionInterface.register(name, torch.compiler.disable(attention))  # Or --compile would trace each layout anew.
-    lm.set_attn_implementation(name)
-    return lm
-
-
-def init_distributed(timeout_seconds: float) -> torch.device:
-    """Join torchrun's process group, or make one of a single rank under plain python."""
-    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if not dist.is_initialized():
-        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), **alone)
-    return device
-
-
-def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
-    """Build the model with no weights, shard `wrap(model)`, and let each rank read its own slices from the files."""
-    lm = pretrained.empty_model(folder, load_config(folder))
-    if args.activation_checkpointing:
-        lm.gradient_checkpointing_enable({"use_reentrant": False})
-    root, lm.is_compiled = wrap(lm), args.compile
-    for layer in lm.model.layers if args.compile else []:  # The layers share one graph, for all lengths.
-        layer.forward = torch.compile(layer.forward, dynamic=True)
-    for module in (*lm.model.layers, root):  # The root holds the embedding and the head, which may be one weight.
-        shard(module, compute_dtype(args, device), args, device)
-
-    buffers = dict(lm.named_buffers())  # Such as RoPE's frequencies: computed, not stored, and erased by to_empty.
-    root.to_empty(device="cpu" if args.cpu_offload else device)
-    for name, buffer in buffers.items():
-        owner, _, attribute = name.rpartition(".")
-        setattr(lm.get_submodule(owner), attribute, buffer.to(device))
-    pretrained.read_weights(lm, folder)
-    return root
-
-
-def shard(module: nn.Module, dtype: torch.dtype, args: Args, device: torch.device) -> None:
-    from torch.distributed import fsdp
-
-    fsdp.fully_shard(
-        module,
-        mesh=device_mesh(device.type, args.shard_size or dist.get_world_size(), args.collective_timeout),
-        mp_policy=fsdp.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        offload_policy=fsdp.CPUOffloadPolicy(device.type == "cuda") if args.cpu_offload else fsdp.OffloadPolicy(),
+    return Diffusion(
+        block_size=size,
+        denoising_steps=args.denoising_steps or size,
+        train_block_size=args.train_block_size or size,
+        mask=mask,
+        padding=first(tokenizer.pad_token_id, tokenizer.eos_token_id, stops[0]),
+        stops=frozenset(stops),
+        eos=frozenset(eos),
     )
-
-
-@functools.cache
-def device_mesh(device_type: str, shard_size: int, timeout_seconds: float) -> dist.DeviceMesh:
-    replicas, left_over = divmod(dist.get_world_size(), shard_size)
-    if left_over:
-        raise UserError(f"--shard-size {shard_size} does not divide the {dist.get_world_size()} ranks")
-    sizes = {"replicate": replicas, "shard": shard_size} if replicas > 1 else {"shard": shard_size}
-    mesh = dist.init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    for group in mesh.get_all_groups():  # They do not inherit it.
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout_seconds), group)
-    return mesh
-
-
-def compute_dtype(args: Args, device: torch.device) -> torch.dtype:
-    is_half = args.precision == "bf16" or (args.precision == "auto" and device.type == "cuda")
-    return torch.bfloat16 if is_half else torch.float32
-
-
-def make_optimizer(model: nn.Module, args: Args) -> torch.optim.AdamW:
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": args.weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},  # Biases and norms.
-    ]
-    return torch.optim.AdamW(groups, args.lr, (args.adam_beta1, args.adam_beta2), args.adam_epsilon, fused=True)
-
-
-def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float:
-    """Clip by the norm over all shards, and return that norm as it was before."""
-    grads: list[Any] = [parameter.grad for parameter in parameters]
-    shards = [grad.to_local() for grad in grads]
-    # Row by row, then in fp64. A CPU's fp32 norm of a whole matrix is off by 1e-5, differently for each sharding.
-    squares = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards]).double().square().sum()
-    dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
-    if not math.isfinite(norm := squares.sqrt().item()):
-        raise UserError(f"the gradient norm is {norm}")
-    if norm > max_norm:
-        torch._foreach_mul_(shards, max_norm / norm)
-    return norm
-
-
-def update(optimizer: torch.optim.Optimizer, max_norm: float, *parts: Iterable[nn.Parameter]) -> dict[str, float]:
-    """Clip each part's gradient and step, unless one is not finite. The ranks share the norms, and skip as one."""
-    counts = optimizer.param_groups[0]
-    try:
-        norms = [clip_gradients(parameters, max_norm) for parameters in parts]
-    except UserError as error:
-        norms, counts["skipped"] = [], counts.get("skipped", 0) + 1
-        if counts["skipped"] == 3:
-            raise UserError(f"{error}, after two other updates in a row were skipped") from error
-        warn(f"an update is skipped: {error}")
-    else:
-        counts["skipped"] = 0
-        optimizer.step()
-    optimizer.zero_grad()
-    return {"grad_norm": norms[0], "skipped": 0} if norms else {"skipped": 1}
 
 
 # ---- The sampler ----
@@ -821,16 +941,19 @@ class Cache:
     def __init__(self, lm: Any, length: int, most_slots: int, budget_gib: float) -> None:
         config = lm.config
         shape = config.num_hidden_layers, 2, config.num_key_value_heads, length, config.head_dim
-        if (fit := int(budget_gib * 2**30 / (math.prod(shape) * lm.dtype.itemsize))) == 0:
+        fit = int(budget_gib * 2**30 / (math.prod(shape) * lm.dtype.itemsize))
+        if fit == 0:
             raise UserError(f"--engine-memory-gib {budget_gib} does not hold one sequence of {length} tokens")
         self.slots = torch.zeros(min(fit, most_slots), *shape, dtype=lm.dtype, device=lm.device)
         self.heads_per_key = config.num_attention_heads // config.num_key_value_heads
 
     def aim(self, starts: list[int], block_size: int, commits: Sequence[int] = ()) -> Tensor:  # -> [A + C, B] positions
         """Say where the block of each of the first A slots begins, and which slots also feed the block before it."""
-        index, count = torch.arange(max(starts) + block_size, device=self.slots.device), len(starts)
+        count = len(starts)
+        index = torch.arange(max(starts) + block_size, device=self.slots.device)
         firsts = index.new_tensor([*starts, *(starts[slot] - block_size for slot in commits)])
-        self.slot_of, self.positions = index.new_tensor([*range(count), *commits]), firsts[:, None] + index[:block_size]
+        self.slot_of = index.new_tensor([*range(count), *commits])  # [A + C]
+        self.positions = firsts[:, None] + index[:block_size]  # [A + C, B]
         # A slot's keys are read once, for a pair of rows: its block, and its commit or else its block again.
         extra = {slot: count + row for row, slot in enumerate(commits)}
         self.pairs = index.new_tensor([(slot, extra.get(slot, slot)) for slot in range(count)])  # [A, 2]
@@ -856,8 +979,11 @@ class Writer:
     """One active sequence, and its current block."""
 
     def __init__(self, response: Response, seed: list[int], model: Diffusion) -> None:
-        self.response, self.model, self.rng, self.step = response, model, np.random.RandomState(seed), 0
-        self.start = len(response.prompt) // model.block_size * model.block_size
+        self.response = response
+        self.model = model
+        self.rng = np.random.RandomState(seed)
+        self.step = 0  # Denoising steps so far, over all blocks.
+        self.start = len(response.prompt) // model.block_size * model.block_size  # Of the current block.
         self.uncommitted: np.ndarray | None = None  # The block before this one, until it has been fed whole.
         self.open_block(response.prompt[self.start :])
 
@@ -865,25 +991,45 @@ class Writer:
         size = self.model.block_size
         self.tokens = np.array(given + [self.model.mask] * (size - len(given)))
         self.is_open = np.arange(size) >= len(given)  # A flag, not a token id: the model may draw the mask token too.
-        self.given, self.opened_at = len(given), self.step
-        self.steps, self.logprobs = np.zeros(size, int), np.zeros(size)
+        self.given = len(given)  # The block's tokens that are the prompt's.
+        self.opened_at = self.step
+        self.steps = np.zeros(size, int)
+        self.logprobs = np.zeros(size)
 
     def advance(self, revealed: np.ndarray, drawn: np.ndarray, logprobs: np.ndarray, most_tokens: int) -> bool:
         """Take in one forward's result, [B] each. Returns whether the response is finished."""
-        self.step, self.uncommitted = self.step + 1, None
-        self.tokens[revealed], self.logprobs[revealed] = drawn[revealed], logprobs[revealed]
-        self.steps[revealed], self.is_open[revealed] = self.step, False
+        self.step += 1
+        self.uncommitted = None
+        self.tokens[revealed] = drawn[revealed]
+        self.logprobs[revealed] = logprobs[revealed]
+        self.steps[revealed] = self.step
+        self.is_open[revealed] = False
         if self.is_open.any():
             return False
-        response, before = self.response, len(self.response.tokens)
+
+        response = self.response
+        before = len(response.tokens)
         response.tokens += self.tokens[self.given :].tolist()
         response.steps += self.steps[self.given :].tolist()
         response.logprobs += self.logprobs[self.given :].tolist()
         ends = [i + 1 for i in range(before, len(response.tokens)) if response.tokens[i] in self.model.stops]
         response.length = min(*ends, most_tokens, len(response.tokens))
-        self.start, self.uncommitted = self.start + self.model.block_size, self.tokens
+        self.start += self.model.block_size
+        self.uncommitted = self.tokens
         self.open_block([])
         return bool(ends) or len(response.tokens) >= most_tokens
+
+
+def filtered(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:  # [N, V] -> [N, V]
+    """The distribution that a token is drawn from."""
+    if top_k:
+        top, ids = logits.topk(min(top_k, logits.size(-1)))
+        logits = torch.full_like(logits, -math.inf).scatter(-1, ids, top)
+    probabilities = (logits / temperature).softmax(-1)
+    if top_p < 1:  # Keep tokens up to and including the one that takes the total past top_p.
+        ordered, order = probabilities.sort(descending=True)
+        probabilities = probabilities.scatter(-1, order, ordered * (ordered.cumsum(-1) - ordered <= top_p))
+    return probabilities / probabilities.sum(-1, keepdim=True)
 
 
 def draw(lm: Any, hidden: Tensor, uniform: Tensor, args: Args) -> Tensor:  # [N, width], [N] -> [N, 3] in fp64
@@ -891,7 +1037,8 @@ def draw(lm: Any, hidden: Tensor, uniform: Tensor, args: Args) -> Tensor:  # [N,
     logits = logits_of(lm, hidden)
     logprobs = logits.log_softmax(-1)
     if args.temperature == 0:
-        probabilities, tokens = logprobs.exp(), logits.argmax(-1, keepdim=True)
+        probabilities = logprobs.exp()
+        tokens = logits.argmax(-1, keepdim=True)
     else:  # By the inverse CDF, since each sequence brings its own random numbers, whatever else is in the batch.
         probabilities = filtered(logits, args.temperature, args.top_k, args.top_p)
         totals = probabilities.cumsum(-1, dtype=torch.float64)
@@ -902,7 +1049,8 @@ def draw(lm: Any, hidden: Tensor, uniform: Tensor, args: Args) -> Tensor:  # [N,
 @torch.no_grad()
 def sample(lm: Any, responses: list[Response], seeds: list[list[int]], model: Diffusion, args: Args) -> int:
     """Write the responses, with a whole copy of the model, and return the number of token positions computed."""
-    size, computed = model.block_size, 0
+    size = model.block_size
+    computed = 0
     longest = max(len(response.prompt) for response in responses) + args.max_new_tokens + size
     cache = Cache(lm, longest, min(args.max_active, len(responses)), args.engine_memory_gib)
     waiting = deque(Writer(response, seed, model) for response, seed in zip(responses, seeds, strict=True))
@@ -911,25 +1059,32 @@ def sample(lm: Any, responses: list[Response], seeds: list[list[int]], model: Di
     @functools.lru_cache(maxsize=1)  # A group's responses wait next to each other.
     def prefill(tokens: tuple[int, ...]) -> Tensor:  # -> [layers, 2, heads, tokens, size]
         nonlocal computed
-        nothing, computed = np.arange(0), computed + len(tokens)
-        prompt = Trace(np.array(tokens), np.arange(len(tokens)), len(tokens), nothing, nothing)
-        layout = Layout([prompt], size, lm.device)
+        computed += len(tokens)
+        layout = Layout([unscored(np.array(tokens))], size, lm.device)
         layout.keys_and_values = []
         lm.model(input_ids=layout.tokens[None], position_ids=layout.positions[None], context=layout, use_cache=False)
         return torch.stack(layout.keys_and_values)
 
     while waiting or active:
+        # Fill the free slots. A prompt's whole blocks go to the cache, and its remainder opens the first block.
         while waiting and len(active) < len(cache.slots):
-            active.append(writer := waiting.popleft())
-            if whole_blocks := tuple(writer.response.prompt[: writer.start]):
-                cache.slots[len(active) - 1, ..., : writer.start, :] = prefill(whole_blocks)
+            writer = waiting.popleft()
+            if writer.start > 0:
+                cache.slots[len(active), ..., : writer.start, :] = prefill(
+                    tuple(writer.response.prompt[: writer.start])
+                )
+            active.append(writer)
 
+        # One forward over every active block, and over the blocks that the last step finished.
         commits = {slot: writer.uncommitted for slot, writer in enumerate(active) if writer.uncommitted is not None}
         blocks = np.stack([*(writer.tokens for writer in active), *commits.values()])  # [A + C, B]
-        is_open, computed = np.stack([writer.is_open for writer in active]), computed + blocks.size  # [A, B]
+        computed += blocks.size
         positions = cache.aim([writer.start for writer in active], size, list(commits))
         inputs = {"input_ids": torch.from_numpy(blocks).to(lm.device), "position_ids": positions}
         hidden = lm.model(**inputs, context=cache, use_cache=False).last_hidden_state.flatten(0, 1)
+
+        # Draw a token at every open position.
+        is_open = np.stack([writer.is_open for writer in active])  # [A, B]
         uniform = np.concatenate([writer.rng.random_sample(writer.is_open.sum()) for writer in active])
         chunks = (torch.from_numpy(a).to(lm.device).split(HEAD_CHUNK) for a in (np.flatnonzero(is_open), uniform))
         results = np.zeros((*is_open.shape, 3))
@@ -938,6 +1093,7 @@ def sample(lm: Any, responses: list[Response], seeds: list[list[int]], model: Di
         if np.isnan(results).any():
             raise UserError("the model's probabilities are NaN: check its weights and --temperature")
 
+        # Reveal the surest, and retire the responses that are finished.
         drawn, confidence, logprobs = results.transpose(2, 0, 1)
         spent = np.array([writer.step - writer.opened_at for writer in active])
         threshold = args.threshold if args.strategy == "dynamic" else math.inf
@@ -951,14 +1107,14 @@ def sample(lm: Any, responses: list[Response], seeds: list[list[int]], model: Di
     return computed
 
 
-def whole_copy(lm: Any, dtype: torch.dtype, device: torch.device) -> Any:
+def gathered_copy(lm: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """The current weights, gathered once, so that each rank samples alone and at its own pace."""
     from accelerate import init_empty_weights
     from transformers import Qwen3ForCausalLM
 
     with init_empty_weights(include_buffers=False):
         copy = Qwen3ForCausalLM(lm.config)
-    gather = functools.cache(lambda weight: pretrained.whole(weight, dtype))  # A tied weight is gathered once.
+    gather = functools.cache(lambda weight: pretrained.gathered(weight, dtype))  # A tied weight is gathered once.
     weights = {name: gather(weight) for name, weight in lm.named_parameters(remove_duplicate=False)}
     copy.load_state_dict(weights, assign=True)
     return copy.to(device).eval()
@@ -968,13 +1124,16 @@ def roll_out(
     policy: Any, tasks: Tasks, chosen: list[int], count: int, step: int, args: Args, device: torch.device
 ) -> tuple[list[list[Response]], int]:
     """`count` graded responses for each chosen task, on every rank, and the token positions computed by all."""
-    lm, workers = whole_copy(policy.lm, compute_dtype(args, device), device), sandbox.default_workers()
+    lockstep.check_in("sampling")
+    lm = gathered_copy(policy.lm, compute_dtype(args, device), device)
+    workers = args.sandbox_workers or sandbox.default_workers()
 
     def my_part() -> tuple[list[Response], int]:
         jobs = list(itertools.product(chosen[dist.get_rank() :: dist.get_world_size()], range(count)))
-        responses, seeds = [tasks.response(task) for task, _ in jobs], [[args.seed, step, *job] for job in jobs]
+        responses = [tasks.response(task) for task, _ in jobs]
+        seeds = [[args.seed, step, task, number] for task, number in jobs]
         computed = sample(lm, responses, seeds, tasks.model, args) if jobs else 0
-        grade(responses, tasks, args.sandbox_workers or workers)
+        grade(responses, tasks, workers)
         return responses, computed
 
     torch.cuda.empty_cache()
@@ -987,199 +1146,162 @@ def roll_out(
     return list(groups.values()), sum(computed for _, computed in parts)
 
 
-# ---- Training and evaluation ----
+# ---- Set-up, the same in every script: the process group, sharding, the optimizer and its schedule ----
 
 
-class MicroBatch(NamedTuple):
-    traces: list[Trace]
-    advantages: Tensor  # [N]
+def with_our_attention(lm: Any) -> Any:
+    from transformers import AttentionInterface
+
+    name = f"cleanpost{id(attention)}"  # The registry is global; scripts are not.
+    AttentionInterface.register(name, torch.compiler.disable(attention))  # Or --compile would trace each layout anew.
+    lm.set_attn_implementation(name)
+    return lm
 
 
-def micro_batches(update: list[tuple[Response, int]], model: Diffusion, args: Args) -> Iterator[MicroBatch]:
-    """This rank's part of an update's (response, seed) pairs. All ranks get as many pieces, or FSDP hangs."""
-    by_length = sorted(update, key=lambda pair: -len(pair[0].prompt) - pair[0].length)  # So that ranks finish together.
-    mine, nothing = by_length[dist.get_rank() :: dist.get_world_size()], np.arange(0)
-    filler = Trace(np.zeros(model.train_block_size), np.arange(model.train_block_size), 0, nothing, nothing)
-    for first in range(0, math.ceil(len(update) / dist.get_world_size()), args.micro_batch_size):
-        part = mine[first : first + args.micro_batch_size]
-        traces = [lay_out(response, model, args, np.random.RandomState(seed)) for response, seed in part]
-        counts = np.array([len(trace.labels) for trace in traces], int)
-        advantages = np.repeat([response.advantage for response, _ in part], counts)
-        yield MicroBatch([trace for trace in traces if len(trace.labels)] or [filler], torch.tensor(advantages).float())
+def init_distributed(timeout_seconds: float) -> torch.device:
+    """Join torchrun's process group, or make one of a single rank under plain python."""
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), **alone)
+    return device
 
 
-def learn(
-    policy: Any,
-    optimizer: torch.optim.Optimizer,
-    responses: list[Response],
-    step: int,
-    model: Diffusion,
-    args: Args,
-    device: torch.device,
-) -> tuple[dict[str, float], int]:
-    """Several updates from one rollout. Returns their mean metrics, and the token positions computed by all ranks."""
-    rng = np.random.RandomState([args.seed, step, 1])
-    pairs = [(responses[index], rng.randint(2**31)) for index in rng.permutation(len(responses))]
-    updates = [pairs[first : first + args.update_size] for first in range(0, len(pairs), args.update_size)]
-    pieces = [list(micro_batches(its_pairs, model, args)) for its_pairs in updates]
-    totals = torch.zeros(5, dtype=torch.float64, device=device)
-    loss_sum, computed, scored, clipped, kl = (totals[i] for i in range(5))  # Views, so that one all-reduce serves.
-    is_rl = args.objective == "rl"
+def load_sharded(folder: Path, wrap: Callable[[Any], Any], args: Args, device: torch.device) -> Any:
+    """Build the model with no weights, shard `wrap(model)`, and let each rank read its own slices from the files.
 
-    def logprobs_of(piece: MicroBatch) -> Tensor:
-        layout = Layout(piece.traces, model.train_block_size, device)
-        computed.add_(len(layout.tokens))
-        return policy(layout)
+    Modules and buffers that `wrap` adds keep their own initial values, which depend only on --seed.
+    """
+    lm = pretrained.empty_model(folder, load_config(folder))
+    loader = pretrained.Loader(lm, folder)
+    if args.activation_checkpointing:
+        lm.gradient_checkpointing_enable({"use_reentrant": False})
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(args.seed)
+        root = wrap(lm)
+    loader.note(root)
 
-    # p_old, before anything moves. The first update is made from that very policy, so it supplies its own.
-    with torch.no_grad():
-        later = range(1, len(updates) if is_rl else 0)
-        old = {(u, i): logprobs_of(piece) for u in later for i, piece in enumerate(pieces[u])}
-    policy.reshard()
-
-    outcomes = []
-    for u in list(range(len(updates))) * args.update_epochs:
-        for i, piece in enumerate(pieces[u]):
-            policy.set_requires_all_reduce(i == len(pieces[u]) - 1)  # HSDP's replicas need to talk only once an update.
-            logprobs = logprobs_of(piece)
-            before = old.setdefault((u, i), logprobs.detach())
-            losses = token_losses(logprobs, before, piece.advantages.to(device), args) if is_rl else -logprobs
-            loss = losses.sum() / (len(updates[u]) * args.max_new_tokens)  # Every token weighs the same.
-            (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and the shares must add.
-            delta = logprobs.detach() - before
-            loss_sum += loss.detach()
-            scored += len(delta)
-            clipped += ((delta.exp() - 1).abs() > args.clip_epsilon).sum()
-            kl += ((-delta).exp() - 1 + delta).sum()
-        outcomes.append(update(optimizer, args.max_grad_norm, policy.parameters()))
-
-    dist.all_reduce(totals)
-    norms = [outcome["grad_norm"] for outcome in outcomes if not outcome["skipped"]]
-    metrics = {"loss": float(loss_sum) / len(outcomes)} | ({"grad_norm": sum(norms) / len(norms)} if norms else {})
-    metrics |= {"updates": len(norms), "skipped": len(outcomes) - len(norms)}
-    if is_rl:
-        metrics |= {"clipped": float(clipped / scored.clamp(min=1)), "kl": float(kl / scored.clamp(min=1))}
-    return metrics | {"tokens": int(scored)}, int(computed)
+    if args.compile:
+        root.compiles_head = True
+        for layer in lm.model.layers:  # The layers share one graph, for all lengths.
+            layer.forward = torch.compile(layer.forward, dynamic=True)
+    for module in (*lm.model.layers, root):  # The root holds the embedding and the head, which may be one weight.
+        shard(module, compute_dtype(args, device), args, device)
+    loader.fill(root, device, args.cpu_offload)
+    lockstep.watch(root, args.collective_timeout)
+    return root
 
 
-def train_step(
-    policy: Any, optimizer: torch.optim.Optimizer, tasks: Tasks, step: int, args: Args, device: torch.device
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """Sample, grade, and learn from the groups that can be learnt from. Returns the metrics and samples to read."""
-    began, rng = time.perf_counter(), np.random.default_rng([args.seed, step, 0])
-    chosen = rng.choice(len(tasks.table), args.batch_size, replace=False).tolist()
-    metrics, shown, computed = dict[str, float](), list[dict[str, Any]](), 0
-    if args.objective == "sft":
-        kept = [tasks.response(task) for task in chosen]
-    else:
-        (groups, computed), kept = roll_out(policy, tasks, chosen, args.group_size, step, args, device), []
-        for group in groups:
-            advantages = group_advantages(np.array([r.reward for r in group]), tasks.task(group[0].task)["kind"])
-            if advantages is not None:
-                advantages = rng.permutation(advantages) if args.shuffle_rewards else advantages
-                for response, advantage in zip(group, advantages.tolist(), strict=True):
-                    response.advantage = advantage
-                kept += group
-        metrics = summary(groups) | {"groups_kept": len(kept) // args.group_size, "updates": 0, "skipped": 0}
-        shown = readable(groups[: args.logged_tasks], tasks, "train")
-    if kept:
-        learnt, trained = learn(policy, optimizer, kept, step, tasks.model, args, device)
-        metrics, computed = metrics | learnt, computed + trained
-    else:  # Every rank has every group, so all come here together.
-        warn(f"step {step} trains nothing: every group's rewards were alike, or for math too nearly so")
-    metrics["lr"] = optimizer.param_groups[0]["lr"]
-    return {f"train/{name}": value for name, value in metrics.items()} | performance(began, computed, device), shown
+def shard(module: nn.Module, dtype: torch.dtype, args: Args, device: torch.device) -> None:
+    from torch.distributed import fsdp
+
+    fsdp.fully_shard(
+        module,
+        mesh=device_mesh(device.type, args.shard_size or dist.get_world_size(), args.collective_timeout),
+        mp_policy=fsdp.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        offload_policy=fsdp.CPUOffloadPolicy(device.type == "cuda") if args.cpu_offload else fsdp.OffloadPolicy(),
+    )
 
 
-def summary(groups: list[list[Response]]) -> dict[str, float]:
-    responses = [response for group in groups for response in group]
-    columns = [(r.reward, r.correct, r.length, max(r.steps[: r.length])) for r in responses]
-    reward, accuracy, length, steps = np.mean(columns, axis=0).tolist()
-    return {"reward": reward, "accuracy": accuracy, "length": length, "tokens_per_step": length / steps}
+@functools.cache
+def device_mesh(device_type: str, shard_size: int, timeout_seconds: float) -> dist.DeviceMesh:
+    replicas, left_over = divmod(dist.get_world_size(), shard_size)
+    if left_over:
+        raise UserError(f"--shard-size {shard_size} does not divide the {dist.get_world_size()} ranks")
+    sizes = {"replicate": replicas, "shard": shard_size} if replicas > 1 else {"shard": shard_size}
+    mesh = dist.init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():  # A mesh's groups do not inherit the default group's timeout.
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout_seconds), group)
+    return mesh
 
 
-def readable(groups: list[list[Response]], tasks: Tasks, split: str) -> list[dict[str, Any]]:
-    return [
-        {"split": split, "task": r.task, "prompt": tasks.tokenizer.decode(r.prompt), "text": r.text, "reward": r.reward}
-        | {"advantage": r.advantage, "response_ids": r.tokens[: r.length], "reveal_steps": r.steps[: r.length]}
-        for group in groups
-        for r in group
+def compute_dtype(args: Args, device: torch.device) -> torch.dtype:
+    is_half = args.precision == "bf16" or (args.precision == "auto" and device.type == "cuda")
+    return torch.bfloat16 if is_half else torch.float32
+
+
+def make_optimizer(model: nn.Module, args: Args) -> torch.optim.Optimizer:
+    """For two kinds of optimizer, return common.optimizers.Combined(first, second)."""
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": args.weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},  # Biases and norms.
     ]
+    return torch.optim.AdamW(groups, args.lr, (args.adam_beta1, args.adam_beta2), args.adam_epsilon, fused=True)
 
 
-def evaluate(
-    policy: Any, tasks: Tasks, args: Args, device: torch.device
-) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """One pass over the tasks for each pair of strategy and top-k. Every evaluation uses the same seeds."""
-    metrics, shown = dict[str, float](), []
-    temperature = args.temperature if args.eval_temperature is None else args.eval_temperature
-    for strategy, top_k in zip(args.eval_strategies, args.eval_top_k, strict=True):
-        settings = dataclasses.replace(args, strategy=strategy, top_k=top_k, temperature=temperature)
-        groups, _ = roll_out(policy, tasks, list(range(len(tasks.table))), args.eval_samples, 0, settings, device)
-        name = f"eval/{strategy}_top{top_k}"
-        metrics |= {f"{name}/{what}": value for what, value in summary(groups).items()}
-        shown += readable(groups, tasks, name)
-    return metrics, shown
+def learning_rate(done: int, total: int, peak: float, warmup_ratio: float, schedule: str) -> float:
+    """The rate for the update that follows `done` others."""
+    warmup = math.ceil(warmup_ratio * total)
+    if done < warmup:
+        return peak * done / warmup
+    progress = (done - warmup) / (total - warmup)
+    return peak * {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[schedule]
 
 
-def main(args: Args) -> None:
-    device = init_distributed(args.collective_timeout)
-    if args.objective == "rl" and not args.eval_only and (args.temperature == 0 or args.top_k == 1):
-        warn("at --temperature 0 or --top-k 1 a task's responses are all alike, so nothing will be learnt")
-    store = None if args.dry_run else RunStore(args)
+def begin_step(step: int, total: int, optimizer: torch.optim.Optimizer, args: Args) -> None:
+    """Set the learning rates and seed torch. Both follow from the step's number, so a checkpoint need hold neither."""
+    torch.manual_seed(hash((args.seed, step, dist.get_rank())))
+    for group in optimizer.param_groups:
+        peak = group.setdefault("initial_lr", group["lr"])  # Each group's peak is the rate that it was made with.
+        group["lr"] = learning_rate(step - 1, total, peak, args.warmup_ratio, args.lr_schedule)
 
-    # Whatever is wrong with the data or the sandbox is found before the weights are even downloaded.
-    folder = storage.fetch_model(args.model, weights=False)
-    tokenizer = pretrained.load_tokenizer(folder)
-    model, context = describe(folder, tokenizer, args), load_config(folder).max_position_embeddings
-    held_out = Tasks(tokenizer, model, args, held_out=True) if args.eval_data else None
-    data = held_out if held_out and args.eval_only else Tasks(tokenizer, model, args, held_out=False)
-    for tasks in filter(None, (held_out, data if args.objective == "rl" else None)):
-        if tasks.table.counts.keys() & {"stdio tasks", "function tasks"}:
-            ranks.on_every_rank(sandbox.check)
-        if (longest := tasks.table.sizes[:, 0].max() + args.max_new_tokens) > context:
-            warn(f"a prompt and its response can reach {longest:,} tokens, and the model's context is {context:,}")
-    example, total = data.response(0), 0 if args.eval_only else args.max_steps
-    say(f"--- the first prompt ---\n{tokenizer.decode(example.prompt)}⟦{tokenizer.decode(example.tokens) or '…'}⟧")
-    say(f"{total} steps; blocks of {model.block_size}, mask token {model.mask}, stop tokens {sorted(model.stops)}")
-    if store is None:
-        return
 
-    folder = storage.fetch_model(args.model)
-    policy = load_sharded(folder, Policy, args, device).train()
-    policy.lm.config.update({"block_size": model.train_block_size, "mask_token_id": model.mask})  # For the export.
-    policy.lm.generation_config.eos_token_id = sorted(model.eos or model.stops)
-    optimizer = make_optimizer(policy, args)
-    identity = {"model": pretrained.fingerprint(folder), "data": data.table.fingerprint, "objective": args.objective}
-    identity |= {name: getattr(args, name) for name in ("batch_size", "seed")}
-    store.inputs["the held-out data"] = held_out and held_out.table.fingerprint
-    resumed = store.resume(policy, optimizer, identity, total) if args.resume else None
-    logger = Logger(args, total, resumed)
-    evaluations = due_steps(args.eval_every, True, total, total)
-    saves = set() if args.eval_only else due_steps(args.save_every, args.save_at_start, total, total)
+class NonFiniteGradientError(UserError):
+    """`update` skips such a gradient, and gives up at the third in a row."""
 
-    for step in range(0 if resumed is None else resumed + 1, total + 1):
-        if store.is_asked_to_stop():
-            store.stop(step - 1, policy, optimizer, identity)
-        reports = []  # (metrics, samples)
-        if step > 0:  # Step 0 trains nothing: it is the model as it came.
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(step - 1, total, args.lr, args.warmup_ratio, args.lr_schedule)
-            reports.append(train_step(policy, optimizer, data, step, args, device))
-        if held_out and step in evaluations:
-            reports.append(evaluate(policy, held_out, args, device))
-        if reports:
-            logger.samples(step, [sample for _, samples in reports for sample in samples])
-            logger.log(step, {name: value for metrics, _ in reports for name, value in metrics.items()})
-        if step in saves and args.export_every_save:
-            store.export(policy.lm, tokenizer, compute_dtype(args, device), f"exports/step-{step}")
-        if step in saves and args.save_optimizer:
-            store.save(step, policy, optimizer, identity)
 
-    if args.export and not args.eval_only:
-        store.export(policy.lm, tokenizer, compute_dtype(args, device))
-    logger.close()
-    store.close()
+def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float) -> float:
+    """Clip by the norm over all shards, and return that norm as it was before."""
+    grads = lockstep.sharded_gradients(parameters)  # Frozen parameters have none.
+    if not grads:
+        return 0.0
+    shards = [grad.to_local() for grad in grads]
+    # Row by row, then in fp64. A CPU's fp32 norm of a whole matrix is off by 1e-5, differently for each sharding.
+    row_norms = torch.cat([torch.linalg.vector_norm(shard, dim=-1).flatten() for shard in shards])
+    squares = row_norms.double().square().sum()
+    dist.all_reduce(squares, group=grads[0].device_mesh.get_group("shard"))
+    norm = squares.sqrt().item()
+    if not math.isfinite(norm):
+        raise NonFiniteGradientError(f"the gradient norm is {norm}")
+    if norm > max_norm:
+        torch._foreach_mul_(shards, max_norm / norm)
+    return norm
+
+
+SKIPPED_IN_A_ROW = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
+
+
+def update(optimizer: torch.optim.Optimizer, max_norm: float, *parts: Iterable[nn.Parameter]) -> dict[str, float]:
+    """Clip each part's gradient and step, unless one is not finite. The ranks share the norms, and skip as one."""
+    lockstep.check_in("the update")
+    try:
+        norms = [clip_gradients(parameters, max_norm) for parameters in parts]
+    except NonFiniteGradientError as error:
+        SKIPPED_IN_A_ROW[optimizer] = SKIPPED_IN_A_ROW.get(optimizer, 0) + 1
+        if SKIPPED_IN_A_ROW[optimizer] == 3:
+            raise UserError(f"{error}, after two other updates in a row were skipped") from error
+        warn(f"an update is skipped: {error}")
+        optimizer.zero_grad()
+        return {"skipped": 1}
+    SKIPPED_IN_A_ROW[optimizer] = 0
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"grad_norm": norms[0], "skipped": 0}
+
+
+# ---- Released names that have moved or changed. A copy of this file can do without them ----
+
+from common.config import due_steps  # noqa: E402, F401
+from common.data import MOST_ROW  # noqa: E402, F401
+from common.logging import Logger  # noqa: E402, F401
+from envs.code_grader import last_program  # noqa: E402, F401
+from envs.math_grader import last_boxed, same_math  # noqa: E402, F401
+from envs.single_turn import FENCE  # noqa: E402, F401
+
+whole_copy = gathered_copy
 
 
 if __name__ == "__main__":

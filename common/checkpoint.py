@@ -12,6 +12,7 @@ import fcntl
 import functools
 import json
 import os
+import pickle
 import re
 import shutil
 import tempfile
@@ -21,7 +22,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import nn
 
-from common import UserError, config, pretrained, ranks, stopping, storage
+from common import UserError, config, optimizers, pretrained, ranks, stopping, storage
 from common.logging import say, warn
 from common.mirror import Mirror
 
@@ -44,12 +45,16 @@ class RunStore:
     """
 
     def __init__(self, args: Any) -> None:
-        self.folder, self.inputs = Path(args.output_dir).expanduser(), dict[str, Any]()
+        self.folder = Path(args.output_dir).expanduser()
+        self.inputs: dict[str, Any] = {}
         self._remote: str = (args.s3_output or "").rstrip("/")
         self._keep: int = args.keep_checkpoints
         self._settings = config.settings(args)
         self._is_resumable = self._settings.get("save_optimizer") and not args.eval_only
-        self._saved_step, self._signal, self._lock = 0, 0, -1
+        self._saved_step = 0
+        self._signal = 0  # The one that the ranks have agreed to obey.
+        self._lock = -1  # A file descriptor, on rank 0.
+        self._is_source_sent = False
         ranks.once_per_node(self._check_writable)
         if not args.resume:
             self._refuse_if(SIGNS_OF_A_RUN, "already holds a run: pass --resume, or choose another place")
@@ -89,8 +94,11 @@ class RunStore:
 
         place = f"{self.folder if step in local else self._remote}/checkpoints/step-{step}"
         self._compare(place, (on_disk if step in local else on_s3)[step], identity)
+        stored = ranks.once(lambda: _stored_names(place))
+        optimizers.allocate_state(optimizer, model, {name for part, name, *_ in stored if part == "optimizer"})
+        tensors = _matched(_tensors(model, optimizer), stored, place)
         try:  # Each rank reads only its own slices, from S3 too.
-            dcp.load(_tensors(model, optimizer), checkpoint_id=place, process_group=ranks.patient_group())
+            dcp.load(tensors, checkpoint_id=place, process_group=ranks.patient_group())
         except dcp.CheckpointException as error:
             raise UserError(
                 f"cannot load {place}: {_cause(error)}. Without it, the one before would be used"
@@ -132,10 +140,14 @@ class RunStore:
             warn(f"{folder} is spread over the nodes' disks; to resume, they need a shared folder or --s3-output")
         ranks.once_per_node(lambda: self._prune_local(step))
 
-    def is_asked_to_stop(self) -> bool:
-        """Whether SIGTERM or Ctrl-C has reached any rank. From the first call on, they wait to be asked about."""
+    def defer_signals(self) -> None:
+        """From now until `close`, SIGTERM and Ctrl-C wait to be asked about, if there is anything to save."""
         if self._is_resumable:
             stopping.defer()
+
+    def is_asked_to_stop(self) -> bool:
+        """Whether SIGTERM or Ctrl-C has reached any rank."""
+        self.defer_signals()  # For copies of the released scripts, which do not call it themselves.
         self._signal = stopping.agreed()
         return self._signal != 0
 
@@ -148,10 +160,15 @@ class RunStore:
         raise stopping.Stopped(f"stopped on request{advice}", self._signal)
 
     def export(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype, name: str = "model"
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        dtype: torch.dtype,
+        name: str = "model",
+        root: nn.Module | None = None,
     ) -> None:
-        """Write a folder for `from_pretrained`."""
-        pretrained.export(model, tokenizer, dtype, self.folder / name)
+        """Write a folder for `from_pretrained`, with whatever else the `root` around the model has beside it."""
+        pretrained.export(model, tokenizer, dtype, self.folder / name, root)
         say(f"exported {self.folder / name}")
         if self._remote:
             self._uploads.submit(lambda: ranks.once(lambda: self._upload_export(name), self._upload_group))
@@ -228,8 +245,9 @@ class RunStore:
                     storage.write_whole(self.folder / name, fs.cat_file(f"{self._remote}/{name}"))
 
     def _upload_records(self) -> None:
-        paths = [*(self.folder / name for name in RECORDS), *self.folder.glob("source/*")]
-        self._mirror.put(filter(Path.is_file, paths), growing=True)
+        source = [] if self._is_source_sent else list(self.folder.glob("source/**/*"))  # It is written once a job.
+        self._mirror.put(filter(Path.is_file, [*(self.folder / name for name in RECORDS), *source]), growing=True)
+        self._is_source_sent |= (self.folder / "source/packages.txt") in source
 
     def _upload_export(self, name: str) -> None:
         self._mirror.remove(name, first="config.json")
@@ -289,19 +307,49 @@ def lock(descriptor: int, place: Path) -> None:
 
 
 def _tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """The live weights and optimizer state, by parameter name. Rates and decay are left out: the settings own them."""
-    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-
-    if not optimizer.state:
-        get_optimizer_state_dict(model, optimizer)  # Allocates the state by taking a step at rate 0, ...
-        for state in optimizer.state.values():
-            for tensor in state.values():
-                tensor.zero_()  # ... which must not count towards Adam's bias correction.
-    parameters = dict(model.named_parameters())
+    """The live weights, buffers and optimizer state, by name."""
     return {
-        "model": {name: parameter.detach() for name, parameter in parameters.items()},
-        "optimizer": {name: optimizer.state[p] for name, p in parameters.items() if p in optimizer.state},
+        "model": {name: parameter.detach() for name, parameter in model.named_parameters()},
+        "buffers": pretrained.persistent_buffers(model),
+        "optimizer": optimizers.state_by_name(optimizer, model),
     }
+
+
+def _stored_names(place: str) -> set[tuple[str, ...]]:
+    """Such as ("model", name) and ("optimizer", name, "exp_avg")."""
+    try:
+        if storage.is_s3(place):
+            with storage.s3(place) as fs:
+                content = fs.cat_file(f"{place}/.metadata")
+        else:
+            content = Path(place, ".metadata").read_bytes()
+        return {path[:3] for path in pickle.loads(content).planner_data.values() if len(path) > 1}
+    except UserError:
+        raise
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise UserError(f"cannot load {place}: {error!r}. Without it, the one before would be used") from error
+
+
+def _matched(tensors: dict[str, Any], stored: set[tuple[str, ...]], place: str) -> dict[str, Any]:
+    """Those to load. The script may have been edited since it wrote the checkpoint, and that must not pass unseen."""
+    wanted: set[tuple[str, ...]] = {(part, name) for part in ("model", "buffers") for name in tensors[part]}
+    for name, state in tensors["optimizer"].items():
+        wanted |= {("optimizer", name, key) for key in state}
+
+    def listed(names: set[tuple[str, ...]]) -> str:
+        return ", ".join("/".join(name) for name in sorted(names)[:3]) + f" ({len(names)} in all)"
+
+    new_buffers = {name for name in wanted - stored if name[0] == "buffers"}
+    if missing := wanted - stored - new_buffers:
+        raise UserError(
+            f"{place} was written with other modules or another optimizer: it lacks {listed(missing)}. To go on "
+            "from its weights, start a new run with an export as --model"
+        )
+    if new_buffers:
+        warn(f"{place} lacks {listed(new_buffers)}, which keep their initial values")
+    if unused := stored - wanted:
+        warn(f"this script has no use for what {place} holds as {listed(unused)}")
+    return tensors | {"buffers": {name: it for name, it in tensors["buffers"].items() if ("buffers", name) in stored}}
 
 
 def _by_step(paths: list[str]) -> dict[int, dict[str, str]]:

@@ -1,11 +1,13 @@
 """Settings: the dataclass's defaults, then a YAML file, then flags.
 
-The file is turned into flags and put before the real ones, so that one parser checks every value.
+The file's plain values are turned into flags and put before the real ones, so that one parser checks them all.
+Values that flags cannot always spell, such as lists, paths and mappings, are read and written by pydantic.
 """
 
 import argparse
 import dataclasses
 import difflib
+import enum
 import itertools
 import json
 import math
@@ -13,6 +15,7 @@ import re
 import shlex
 import sys
 import traceback
+import types
 import typing
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -22,7 +25,7 @@ import torch.distributed as dist
 import tyro
 import yaml
 
-from common import UserError, presets, stopping, storage
+from common import UserError, lockstep, presets, stopping, storage
 
 ArgsT = TypeVar("ArgsT")
 
@@ -63,7 +66,8 @@ def launch(main: Callable[[ArgsT], None], args_type: type[ArgsT]) -> None:
     """Run a script's `main` on the command line's settings. However it ends on one rank, it ends on all."""
     watchdog = stopping.Watchdog()
     try:
-        presets.check_inputs(args := parse_args(args_type))
+        args = parse_args(args_type)
+        presets.check_inputs(args)
         main(args)
     except stopping.Stopped as stop:
         watchdog.is_leaving = True
@@ -78,6 +82,7 @@ def launch(main: Callable[[ArgsT], None], args_type: type[ArgsT]) -> None:
         sys.exit(1)
     except Exception as error:
         watchdog.is_leaving = True
+        lockstep.name_the_rule(error)
         summary = "".join(traceback.format_exception_only(error)).strip()
         if cause := watchdog.report(summary):  # Then this is most likely a broken connection, and its traceback noise.
             sys.exit(f"error: {cause}\n  and then, on this rank: {summary}")
@@ -89,7 +94,7 @@ def launch(main: Callable[[ArgsT], None], args_type: type[ArgsT]) -> None:
 
 def _finish_uploads() -> None:
     """The last good checkpoint may still be on its way."""
-    for uploads in list(storage.Background.unfinished):
+    for uploads in list(storage.UNFINISHED):
         try:
             uploads.finish()
         except (UserError, RuntimeError) as error:  # The latter if another rank has gone.
@@ -102,14 +107,21 @@ def parse_args(args_type: type[ArgsT], argv: Sequence[str] | None = None) -> Arg
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config")
     config = finder.parse_known_args(argv)[0].config
-    file_flags = _flags_from_file(args_type, presets.find(config)) if config is not None else []
-    return tyro.cli(args_type, args=[*file_flags, *argv])
+    file_flags, file_values = _read_config(args_type, presets.find(config)) if config is not None else ([], {})
+    if not file_values:
+        return tyro.cli(args_type, args=[*file_flags, *argv])
+    return tyro.cli(args_type, args=[*file_flags, *argv], default=_defaults(args_type, file_values))
 
 
 def settings(args: Any) -> dict[str, Any]:
     """Every setting as plain data, which is valid as a config file."""
-    values = dataclasses.asdict(args).items()
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in values if name != "config"}
+    values = {}
+    for name, hint in _hints(type(args)).items():
+        value = getattr(args, name)
+        if isinstance(value, set | frozenset):
+            value = sorted(value, key=str)  # Or its order would pass for a change at every resume.
+        values[name] = list(value) if isinstance(value, tuple) and _is_plain(hint) else _as_data(value, hint)
+    return values
 
 
 def as_yaml(args: Any) -> str:
@@ -141,7 +153,7 @@ def due_steps(every: float | str, at_start: bool, steps_per_epoch: int, total: i
 
 
 def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + re.sub(r"(?<=[^_])_(?=[^_])", "-", name)  # The parser keeps the last one of `lambda_`.
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -187,35 +199,93 @@ def written_for(top_keys: Iterable[Any]) -> str | None:
     return next((trainer for trainer, signs in OTHER_TRAINERS.items() if keys & signs), None)
 
 
-def _flags_from_file(args_type: type, path: Path) -> list[str]:
+def _hints(args_type: type) -> dict[str, Any]:
+    """The type of each setting that a file may hold."""
+    hints = typing.get_type_hints(args_type)
+    return {it.name: hints[it.name] for it in dataclasses.fields(args_type) if it.init and it.name != "config"}
+
+
+def _is_plain(hint: Any) -> bool:
+    """Whether flags can spell every value of this type."""
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Literal:
+        return all(type(part) in (str, int) for part in parts)
+    if origin in (typing.Union, types.UnionType, tuple):
+        return all(part is not bool and typing.get_origin(part) is not tuple and _is_plain(part) for part in parts)
+    return hint in (str, int, float, bool, type(None), ...)
+
+
+def _adapter(hint: Any) -> Any:
+    import pydantic
+
+    return pydantic.TypeAdapter(list[hint], config={"ser_json_inf_nan": "constants", "extra": "forbid"})
+
+
+def _as_data(value: Any, hint: Any) -> Any:
+    if isinstance(value, str | int | float | None) and not isinstance(value, enum.Enum):
+        return value
+    return _adapter(hint).dump_python([value], mode="json", warnings=False)[0]
+
+
+def _defaults(args_type: type[ArgsT], values: dict[str, Any]) -> ArgsT:
+    """For the parser to start from. It is made without __init__, since it is not yet whole enough to be checked."""
+    defaults = object.__new__(args_type)
+    for it in dataclasses.fields(typing.cast(Any, args_type)):
+        own = it.default if it.default_factory is dataclasses.MISSING else it.default_factory()
+        object.__setattr__(defaults, it.name, values.get(it.name, tyro.MISSING if own is dataclasses.MISSING else own))
+    return defaults
+
+
+def _read_config(args_type: type, path: Path) -> tuple[list[str], dict[str, Any]]:
+    """The plain settings as flags, and the others as values."""
     root = read_yaml(path)
     if root is None:
-        return []
+        return [], {}
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path}: expected lines of the form `setting: value`")
-    if trainer := written_for(key.value for key, _ in root.value):
+    hints = _hints(args_type)
+    if trainer := written_for(key.value for key, _ in root.value if str(key.value) not in hints):
         raise UserError(
             f"{path} is a config of {trainer}. Convert it: python -m tools.convert {shlex.quote(str(path))}"
         )
     if odd := next((node for node in (root, *dict(root.value)) if node.tag not in Loader.yaml_constructors), None):
         raise UserError(f"{path}, line {odd.start_mark.line + 1}: the tag {odd.tag} is not allowed")
 
-    types = {name: hint for name, hint in typing.get_type_hints(args_type).items() if name != "config"}
     flags: dict[str, list[str]] = {}
+    values: dict[str, Any] = {}
     for key, node in root.value:
-        where, name = f"{path}, line {key.start_mark.line + 1}", str(key.value).replace("-", "_")
-        if name not in types:
-            nearest = difflib.get_close_matches(name, types, n=1, cutoff=0)[0]
+        where = f"{path}, line {key.start_mark.line + 1}"
+        name = str(key.value).replace("-", "_")
+        if name not in hints:
+            nearest = difflib.get_close_matches(name, hints, n=1, cutoff=0)[0]
             raise UserError(f"{where}: unknown setting {key.value!r}; the nearest is {nearest!r}")
-        if name in flags:
+        if name in flags or name in values:
             raise UserError(f"{where}: {name!r} is set twice")
         if isinstance(node, yaml.ScalarNode):
             node.value = presets.located(node.value, path)
         try:
-            flags[name] = _flags_for(name, types[name], node)
+            if _is_plain(hints[name]):
+                flags[name] = _flags_for(name, hints[name], node)
+            else:
+                values[name] = _value_for(hints[name], node)
         except (ValueError, TypeError, yaml.YAMLError) as error:
             raise UserError(f"{where}: {name}: {error}") from error
-    return [word for words in flags.values() for word in words]
+    return [word for words in flags.values() for word in words], values
+
+
+def _value_for(hint: Any, node: yaml.Node) -> Any:
+    import pydantic
+
+    value = yaml.constructor.SafeConstructor().construct_object(node, deep=True)  # Refuses Python tags.
+    if isinstance(value, dict) and len(value) < len(node.value):
+        raise ValueError("one of its keys is set twice")
+    if isinstance(value, str) and typing.get_origin(hint) is dict:  # JSON text, as on the command line.
+        value = _json_object(value)
+    try:
+        return _adapter(hint).validate_python([value])[0]
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        raise ValueError(f"{fault['msg']}, not {fault['input']!r:.80}") from None
 
 
 def _flags_for(name: str, hint: Any, node: yaml.Node) -> list[str]:
@@ -225,10 +295,6 @@ def _flags_for(name: str, hint: Any, node: yaml.Node) -> list[str]:
         if type(None) not in typing.get_args(hint):
             raise ValueError("needs a value")
         return [_flag(name), "None"]
-    if isinstance(value, dict) and typing.get_origin(hint) is dict:
-        if len(value) < len(node.value):
-            raise ValueError("one of its keys is set twice")
-        return [_flag(name), json.dumps(value)]
     if typing.get_origin(hint) is tuple and isinstance(value, list):
         if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
             raise ValueError("takes a list of single values")

@@ -25,6 +25,11 @@ SPLIT_IN_PATH = re.compile(rf"(?:^|/)({SPLITS})(?![a-z])|[_.-]({SPLITS})\.(?:jso
 # Characters, or bytes in Parquet. A tokenizer takes a few hundred times the memory of its text.
 MOST_ROW, MOST_TEXT = 100_000_000, 10_000_000
 SPACE = re.compile(r"\s*")
+# A table's array types, each with the type that it is stored in. Checkpoints hold a checksum of the stored bytes.
+TYPES = [
+    (np.dtype(name), np.dtype("i4" if name == "?" else name))
+    for name in ("i4", "u4", "i8", "u8", "?", "f2", "f4", "f8")
+]
 
 Rows = Iterator[tuple[str, Any]]  # Each row comes with its place, such as "train.jsonl, line 3", for error messages.
 Encoder = Callable[[Any, Counter[str]], Sequence[np.ndarray] | None]
@@ -233,7 +238,9 @@ def _without_padding(value: Any, feature: Any) -> Any:
 
 
 class Table:
-    """Records of int32 arrays in memory-mapped files: a node holds one copy, and only the pages in use.
+    """Records of flat arrays in memory-mapped files: a node holds one copy, and only the pages in use.
+
+    An array comes back with its values: floats and booleans in their own type, and integers as int32 if they fit.
 
     Building it is collective. A node's ranks share out the rows, so each is encoded once per node. `encode` returns
     a row's arrays, or None to leave it out, and adds whatever it wants reported to the counter it is given.
@@ -248,12 +255,13 @@ class Table:
             parts = [np.load(path) for path in folder.glob("*.npy")]
             index = np.concatenate(parts) if parts else np.zeros((0, 4), np.int64)
             index = index[index[:, 0].argsort()]  # Back in the source's order.
-            self._files = {rank: np.memmap(folder / str(rank), np.int32, "r") for rank in np.unique(index[:, 2])}
+            self._files = {rank: np.memmap(folder / str(rank), np.uint8, "r") for rank in np.unique(index[:, 2])}
             self.fingerprint = hashlib.sha256(index[:, 1].tobytes()).hexdigest()[:16]
             if len(set(ranks.on_every_rank(lambda: self.fingerprint))) > 1:
                 raise UserError("the nodes' copies of the data differ")
         self._places = index[:, 2:4]
-        self.sizes = index[:, 4:]  # [records, arrays]: the length of every array.
+        self.sizes = index[:, 4::2]  # [records, arrays]: the length of every array.
+        self._types = index[:, 5::2]  # [records, arrays]: indices into TYPES.
         self.counts: Counter[str] = sum((counts[rank] for rank in node), Counter())
 
     def __len__(self) -> int:
@@ -261,23 +269,46 @@ class Table:
 
     def __getitem__(self, index: int) -> list[np.ndarray]:
         rank, start = self._places[index]
-        ends = self.sizes[index].cumsum()
-        return np.split(np.array(self._files[rank][start : start + ends[-1]]), ends[:-1])
+        arrays = []
+        for size, kind in zip(self.sizes[index], self._types[index], strict=True):
+            given, stored = TYPES[kind]
+            end = start + size * stored.itemsize
+            arrays.append(np.array(self._files[rank][start:end].view(stored), given))
+            start = end
+        return arrays
 
 
 def _write_part(folder: Path, rows: Iterator[tuple[int, tuple[str, Any]]], encode: Encoder) -> Counter[str]:
-    """Write this rank's records and their index: row number, checksum, rank, place in the file, array lengths."""
+    """Write this rank's records and their index: row number, checksum, rank, place, each array's length and type."""
     index, counts = [], Counter[str]()
     with storage.writing(folder), (folder / str(ranks.rank())).open("wb") as file:
         for number, (where, row) in rows:
             try:
                 arrays = encode(row, counts)
+                if arrays is None:
+                    continue
+                kinds = [_type_of(np.asarray(array)) for array in arrays]
             except (UserError, RecursionError) as error:
                 raise UserError(f"{where}: {error}") from error
-            if arrays is not None:
-                record = np.concatenate(arrays).astype(np.int32).tobytes()
-                index.append([number, zlib.crc32(record), ranks.rank(), file.tell() // 4, *map(len, arrays)])
-                file.write(record)
+            typed = list(zip(arrays, kinds, strict=True))
+            record = b"".join(np.asarray(array, TYPES[kind][1]).tobytes() for array, kind in typed)
+            shapes = itertools.chain(*((len(array), kind) for array, kind in typed))
+            index.append([number, zlib.crc32(record), ranks.rank(), file.tell(), *shapes])
+            file.write(record)
         if index:
             np.save(folder / f"{ranks.rank()}.npy", np.array(index, np.int64))
     return counts
+
+
+def _type_of(array: np.ndarray) -> int:
+    """Its index in TYPES."""
+    if array.ndim != 1 or array.dtype.kind not in "biuf":
+        raise UserError(f"a table holds flat arrays of numbers, not one of {array.dtype} with the shape {array.shape}")
+    is_integer = array.dtype.kind in "iu"
+    if len(array) == 0 and (
+        is_integer or array.dtype == np.float64
+    ):  # np.array([]) is float64, and means nothing by it.
+        return 0
+    if is_integer and array.min() >= -(2**31) and array.max() < 2**31:
+        return 0
+    return [given for given, _ in TYPES].index(array.dtype)

@@ -1,6 +1,7 @@
 """A run's record: the terminal, metrics, samples, the settings and source it ran with, and W&B. Rank 0 writes it."""
 
 import contextlib
+import fnmatch
 import importlib.metadata
 import inspect
 import itertools
@@ -13,7 +14,7 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ from tqdm import tqdm
 from common import UserError, config, ranks, storage
 
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-FILE_ONLY = ("train/epoch", "perf/tokens_computed")  # Left off the terminal, to keep a step on one line.
+FILE_ONLY = ("train/epoch", "perf/tokens_computed")  # Never shown on the terminal.
+MOST_ROWS = 60  # Of a terminal, for one example.
 # Dense bf16, from NVIDIA's data sheets. The first that matches the device's name counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
 
@@ -37,6 +39,32 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     say(f"warning: {text}")
+
+
+def show_example(*pieces: str) -> None:
+    """Print the pieces of a text. A terminal gets the two ends of each, and of the whole; a pipe or a file gets all."""
+    text = "".join(pieces)
+    columns = shutil.get_terminal_size().columns
+
+    def rows_of(text: str) -> list[str]:
+        return re.findall(f".{{1,{columns}}}\n?|\n", text)
+
+    def ends_of(text: str, most_rows: int) -> str:
+        rows = rows_of(text)
+        if len(rows) <= most_rows + 1:
+            return text
+        head, tail = "".join(rows[: most_rows // 2]), "".join(rows[-(most_rows // 2) :])
+        gap = f"[... {len(text) - len(head) - len(tail):,} characters left out ...]"
+        return head.removesuffix("\n") + f"\n{gap}\n{tail}"
+
+    if sys.stdout.isatty() and len(rows_of(text)) > MOST_ROWS:
+        text = ends_of("".join(ends_of(piece, max(6, MOST_ROWS // len(pieces))) for piece in pieces), MOST_ROWS)
+        text += "\n[To see all of it, run with --dry-run and pipe the output to a file or to `less`.]"
+    say(text)
+
+
+def prefixed(section: str, metrics: dict[str, float]) -> dict[str, float]:
+    return {f"{section}/{name}": value for name, value in metrics.items()}
 
 
 def performance(began: float, tokens_computed: int, device: torch.device, flops: float = 0) -> dict[str, float]:
@@ -79,12 +107,17 @@ class Logger:
     `resumed_step` is the step of the checkpoint that the run continues from. Later metrics are about to be computed
     again, so they are removed. Building a logger is collective.
 
+    The terminal gets the metrics that match a pattern in `on_terminal`, such as "eval/*", and the files get all.
     The values of the environment variables in `args.task_variables`, if it has any, are kept out of the samples.
     """
 
-    def __init__(self, args: Any, total_steps: int, resumed_step: int | None = None) -> None:
+    def __init__(
+        self, args: Any, total_steps: int, resumed_step: int | None = None, on_terminal: Sequence[str] = ("*",)
+    ) -> None:
         self._folder = Path(args.output_dir).expanduser()
-        self._every, self._total_steps = args.log_every, total_steps
+        self._every = args.log_every
+        self._total_steps = total_steps
+        self._on_terminal = on_terminal
         self._wandb: Any = None
         self._secrets = {name: os.environ.get(name, "") for name in getattr(args, "task_variables", ())}
         ranks.once(storage.writing(self._folder)(lambda: self._start(args, resumed_step)))
@@ -98,8 +131,7 @@ class Logger:
         self._append("metrics.jsonl", step, [metrics])
         self._bar.update(step - self._bar.n)
         if step % self._every == 0 or step == self._total_steps or any(name.startswith("eval/") for name in metrics):
-            shown = (f"{name} {_short(value)}" for name, value in metrics.items() if name not in FILE_ONLY)
-            say(f"step {step}/{self._total_steps}  " + re.sub(r"train/|perf/", "", "  ".join(shown)))
+            self._print(step, metrics)
             if self._wandb is not None:
                 with self._tolerating_wandb():
                     self._wandb.log({"step": step, **metrics})
@@ -114,6 +146,15 @@ class Logger:
         if self._wandb is not None:
             with self._tolerating_wandb():
                 self._wandb.finish()
+
+    def _print(self, step: int, metrics: dict[str, float]) -> None:
+        """A line for the update, and one for any evaluation."""
+        matches = (name for pattern in self._on_terminal for name in fnmatch.filter(metrics, pattern))
+        names = [name for name in dict.fromkeys(matches) if name not in FILE_ONLY]
+        for is_eval in (False, True):
+            words = [f"{name} {_short(metrics[name])}" for name in names if name.startswith("eval/") == is_eval]
+            if words:
+                say(f"step {step}/{self._total_steps}  " + re.sub(r"train/|perf/(step_)?", "", "  ".join(words)))
 
     def _append(self, name: str, step: int, records: list[dict[str, Any]]) -> None:
         rows = (fit_to_store({"step": step, **record}, self._secrets) for record in records)
@@ -139,6 +180,11 @@ class Logger:
         script = Path(inspect.getfile(type(args))).resolve()
         if script.parent != source.resolve():
             shutil.copyfile(script, source / script.name)
+            for folder in getattr(sys.modules.get("envs"), "__path__", ()):  # If the script uses any.
+                for file in Path(folder).rglob("*.py"):
+                    copy = source / "envs" / file.relative_to(folder)
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(file, copy)
         packages = sorted({f"{package.name}=={package.version}\n" for package in importlib.metadata.distributions()})
         (source / "packages.txt").write_text("".join(packages))
         (self._folder / "metrics.jsonl").touch()
@@ -169,7 +215,7 @@ class Logger:
 
 
 def _short(value: float) -> str:
-    return str(value) if isinstance(value, int) else f"{value:.5g}"
+    return str(value) if isinstance(value, int) else f"{value:.4g}"
 
 
 def _keep_through(path: Path, step: int) -> None:

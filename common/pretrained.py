@@ -6,18 +6,24 @@ import functools
 import hashlib
 import json
 import shutil
+import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import nn
 
-from common import UserError, ranks, storage
+from common import UserError, lockstep, ranks, storage
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 EXPORT_FILE_BYTES = 5 * 10**9
+ADDED = "added_weights.pt"  # Not a .safetensors file, which vLLM would take for part of the model.
+
+# For each model that a `Loader` has filled: what its weights are called in a Hugging Face folder, by their names now.
+_names_in_folder = weakref.WeakKeyDictionary[nn.Module, dict[str, str]]()
 
 
 def load_tokenizer(folder: Path, chat_template: str | None = None) -> PreTrainedTokenizerBase:
@@ -54,13 +60,80 @@ def empty_model(folder: Path, config: PreTrainedConfig) -> Any:
     return model
 
 
-def read_weights(model: PreTrainedModel, folder: Path) -> None:
-    """Fill a sharded model in place. Collective; each rank reads only its own slices."""
+class Loader:
+    """Gives a sharded model its values: the folder's for the folder's weights, and their own for whatever was added.
+
+    Sharding replaces every parameter, and allocating the shards erases every buffer. So: build a loader on the
+    `empty_model`, wrap or change that model, `note` the result, shard it, and `fill` it.
+    """
+
+    def __init__(self, lm: PreTrainedModel, folder: Path) -> None:
+        self._lm = lm
+        self._folder = folder
+        self._stored = {parameter: name for name, parameter in lm.named_parameters()}
+        _names_in_folder[lm] = {name: name for name, _ in lm.named_parameters(remove_duplicate=False)}
+
+    def note(self, root: nn.Module) -> None:
+        parameters = dict(root.named_parameters())
+        self._to_read = {name: self._stored[it] for name, it in parameters.items() if it in self._stored}
+        self._added = {name: it.detach() for name, it in parameters.items() if it not in self._stored}
+        self._buffers = dict(root.named_buffers(remove_duplicate=False))  # Such as RoPE's frequencies.
+        _names_in_folder[self._lm] |= {
+            name: self._stored[it] for name, it in self._lm.named_parameters() if it in self._stored
+        }
+        for name, tensor in (self._added | self._buffers).items():
+            if tensor.is_meta:
+                raise UserError(
+                    f"{name} has no values: it was made on the model's device, or from one of its weights, and those "
+                    "are loaded only after sharding. Make it on the CPU, and copy into it after load_sharded if need be"
+                )
+
+    @torch.no_grad()
+    def fill(self, root: nn.Module, device: torch.device, cpu_offload: bool) -> None:
+        """Collective."""
+        from torch.distributed.tensor import distribute_tensor
+
+        root.to_empty(device="cpu" if cpu_offload else device)
+        for name, buffer in self._buffers.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(root.get_submodule(owner), attribute, buffer.to(device))
+        for name, initial in self._added.items():  # The first rank's values, in case they were not seeded.
+            shard: Any = root.get_parameter(name)
+            shard.to_local().copy_(distribute_tensor(initial, shard.device_mesh, shard.placements).to_local())
+        read_weights(root, self._folder, self._to_read)
+
+
+def read_weights(model: nn.Module, folder: Path, names: dict[str, str] | None = None) -> None:
+    """Fill a sharded model in place, or only the keys of `names` from their values. Each rank reads its own slices."""
     import torch.distributed.checkpoint as dcp
 
-    reader = dcp.HuggingFaceStorageReader(str(folder))
+    weights = dict(model.named_parameters())
+    if names is not None:
+        weights = {stored: weights[name] for name, stored in names.items()}
     with torch.no_grad():
-        dcp.load(dict(model.named_parameters()), storage_reader=reader, process_group=ranks.patient_group())
+        dcp.load(weights, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), process_group=ranks.patient_group())
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        f"{prefix}.{name}".removeprefix("."): buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+def own_weights(lm: nn.Module) -> dict[str, torch.Tensor]:
+    """Those that a Hugging Face folder has a place for, by their names there. A tied weight appears once."""
+    weights: dict[str, torch.Tensor] = dict(lm.named_parameters())
+    names = _names_in_folder.get(lm)
+    return weights if names is None else {names[name]: it for name, it in weights.items() if name in names}
+
+
+def added_weights(root: nn.Module, lm: nn.Module) -> dict[str, torch.Tensor]:
+    """The other parameters and buffers of the root around `lm`, by their names in the root."""
+    own = set(own_weights(lm).values())
+    return {name: it for name, it in root.named_parameters() if it not in own} | persistent_buffers(root)
 
 
 def fingerprint(folder: Path) -> str:
@@ -73,13 +146,22 @@ def fingerprint(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def export(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype, folder: Path) -> None:
-    """Write a folder for `from_pretrained`. Collective; rank 0 holds one file's worth of weights at a time."""
+def export(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    dtype: torch.dtype,
+    folder: Path,
+    root: nn.Module | None = None,
+) -> None:
+    """Write a folder for `from_pretrained`. Collective; rank 0 holds one file's worth of weights at a time.
+
+    What was added to the model, or to the `root` around it, goes to the file `ADDED`, for torch.load.
+    """
     from huggingface_hub import split_torch_state_dict_into_shards
     from safetensors.torch import save_file
 
     partial, outdated = folder.with_suffix(".partial"), folder.with_suffix(".outdated")
-    weights: dict[str, Any] = dict(model.named_parameters())  # A tied weight appears once, as the format wants.
+    weights = own_weights(model)
     shapes = {key: torch.empty(weight.shape, dtype=dtype, device="meta") for key, weight in weights.items()}
     plan = split_torch_state_dict_into_shards(shapes, max_shard_size=EXPORT_FILE_BYTES)
 
@@ -113,16 +195,23 @@ def export(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: to
     for filename, keys in plan.filename_to_tensors.items():
         tensors = {}
         for key in keys:
-            tensor = whole(weights[key], dtype)
+            tensor = gathered(weights[key], dtype)
             if ranks.rank() == 0:
                 tensors[key] = tensor.cpu().contiguous()
         ranks.once(functools.partial(write, tensors, filename))
+    added = added_weights(model if root is None else root, model)
+    if added:
+        added = {name: (gathered(it, it.dtype) if lockstep.is_sharded(it) else it).cpu() for name, it in added.items()}
+        ranks.once(storage.writing(folder)(lambda: torch.save(added, partial / ADDED)))
     ranks.once(publish)
 
 
-def whole(weight: Any, dtype: torch.dtype) -> torch.Tensor:
+def gathered(weight: Any, dtype: torch.dtype) -> torch.Tensor:
     """Gather one sharded weight on every rank. An offloaded shard goes to the GPU first, where its mesh lives."""
     return weight.detach().to(weight.device_mesh.device_type, dtype).full_tensor()
+
+
+whole = gathered  # Its released name.
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -182,13 +182,16 @@ class HubUploads:
             raise UserError(f"cannot write to the hub repository {self._repository}: {error}") from error
 
 
+UNFINISHED: set["Background"] = set()  # Of this process. `launch` waits for them when a run ends early.
+
+
 class Background:
     """Runs jobs one after another while training goes on. After a failure the rest are not started."""
 
-    unfinished: ClassVar[set["Background"]] = set()
+    unfinished: ClassVar = UNFINISHED  # Its released name.
 
     def __init__(self) -> None:
-        self.unfinished.add(self)
+        UNFINISHED.add(self)
         self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._error: Exception | None = None
         self.awaited_since = math.inf  # When `finish` was called, on the monotonic clock.
@@ -208,7 +211,7 @@ class Background:
         self.awaited_since = time.monotonic()
         self._jobs.put(None)
         self._thread.join()
-        self.unfinished.discard(self)
+        UNFINISHED.discard(self)
         self.check()
 
     def _work(self) -> None:

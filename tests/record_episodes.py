@@ -9,7 +9,7 @@ import agent_rl as rl
 from common.config import launch
 
 log = (Path(sys.argv.pop(1)) / f"rank{os.environ['RANK']}.pickle").open("wb", buffering=0)
-add, deal = rl.VllmEngine.add, rl.deal
+add, share = rl.VllmEngine.add, rl.share_among_ranks
 rl.VllmEngine.add = lambda engine, request: pickle.dump(request.tokens, log) or add(engine, request)
-rl.deal = lambda groups, *rest: pickle.dump(groups, log) or deal(groups, *rest)
+rl.share_among_ranks = lambda groups, *rest: pickle.dump(groups, log) or share(groups, *rest)
 launch(rl.main, rl.Args)

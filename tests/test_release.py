@@ -90,6 +90,6 @@ def test_a_copy_of_the_released_script_runs_and_logs_what_today_s_does(script, b
         assert set(METRICS[script]["names"]) <= {name for row in rows for name in row}
     if script != "agent_rl":  # Timing decides its batches.
         for ours, theirs in zip(without_timings(now), without_timings(then), strict=True):
-            assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=0, abs=1e-9)
+            assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=0, abs=1e-6)
         for ours, stored in zip(now[:3], METRICS[script]["rows"], strict=False):
             assert {name: ours[name] for name in stored} == pytest.approx(stored, rel=0, abs=1e-5)

@@ -75,7 +75,7 @@ def read_settings(path: Path) -> dict[str, Any] | None:
         settings = {name: value for name, value in yaml.safe_load(path.read_bytes()).items() if name not in INCIDENTAL}
     except (yaml.YAMLError, AttributeError) as error:
         raise UserError(f"{path} is not a run's settings: {error}") from error
-    return settings | {"source/": sorted(script.read_bytes() for script in path.parent.glob("source/*.py"))}
+    return settings | {"source/": sorted(script.read_bytes() for script in path.parent.glob("source/**/*.py"))}
 
 
 def experiments(runs: list[Run]) -> dict[str, list[Run]]:

@@ -1,0 +1,139 @@
+"""The rules of many ranks, and the checks that name one when an edit has broken it.
+
+FSDP gathers weights in every pass, so a rank that makes one pass more than another waits for ever or, worse, meets
+the wrong collective. Before each pass and each update the ranks therefore tell each other what comes next.
+"""
+
+import time
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from common import UserError, ranks
+
+RULE_OF_PASSES = (
+    "The rule: every rank makes the same forward and backward passes, in the same order. Do not skip one on some "
+    "ranks; give its loss weight 0"
+)
+RULE_OF_WEIGHTS = (
+    "The rule: a weight is whole only inside the `forward` of the root that was sharded, such as Policy's, and a "
+    "shard everywhere else. Move that computation in there, and call policy(...), not policy.forward(...)"
+)
+RULE_OF_MODULES = (
+    "The rule: add modules in Policy.__init__, before they are sharded; and run a forward pass that has no backward "
+    "pass under torch.no_grad(), or its weights stay gathered"
+)
+
+_timeout_seconds = 600.0  # That of the collectives which a check-in comes before. `watch` sets it.
+_roots = Counter[str]()  # Those watched so far, by class: a policy and its reference need different names.
+
+
+def watch(root: Any, timeout_seconds: float) -> None:
+    """Make a sharded root check in before each pass, and let go of its gathered weights if no backward pass will."""
+    global _timeout_seconds
+    _timeout_seconds = timeout_seconds
+    kind = type(root).__name__.removeprefix("FSDP")
+    _roots[kind] += 1
+    name = kind if _roots[kind] == 1 else f"{kind} number {_roots[kind]}"
+
+    def before_forward(module: nn.Module, inputs: Any) -> None:
+        check_in(f"a forward pass of {name}")
+
+    def before_backward(gradient: Any) -> None:
+        check_in(f"a backward pass of {name}")
+
+    def await_backward(module: nn.Module, inputs: Any, output: Any) -> None:
+        outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        if outputs:
+            torch.autograd.graph.register_multi_grad_hook(outputs, before_backward, mode="any")
+
+    def release_weights(module: nn.Module, inputs: Any, output: Any) -> None:
+        if not torch.is_grad_enabled():
+            root.reshard()
+
+    root.register_forward_pre_hook(before_forward, prepend=True)  # These two come before FSDP's own hooks, ...
+    root.register_forward_hook(await_backward, prepend=True)
+    root.register_forward_hook(release_weights)  # ... and this one after.
+    check_in(f"the loading of {name}", is_patient=True)
+
+
+def check_in(what: str, is_patient: bool = False) -> None:
+    """Raise on every rank unless all are about to do `what`. It costs one all-reduce of two integers, on the CPU."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return
+    group: Any = ranks.patient_group("lockstep")
+    code = zlib.crc32(what.encode())
+    extremes = torch.tensor([code, -code])
+    options: Any = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp.MAX
+    if not is_patient:
+        options.timeout = timedelta(seconds=_timeout_seconds)
+    began = time.monotonic()
+    try:
+        group.allreduce([extremes], options).wait()
+    except RuntimeError as error:
+        if is_patient or time.monotonic() - began < _timeout_seconds:  # Another rank has died.
+            raise
+        wait = f"rank {ranks.rank()} waited {_timeout_seconds:g} s (--collective-timeout) for the others before {what}"
+        raise UserError(f"{wait}. One of them is stuck, or has gone another way. {RULE_OF_PASSES}") from error
+    if extremes.sum() != 0:
+        doings = ranks.on_every_rank(lambda: what, group)
+        first_ranks = {doing: doings.index(doing) for doing in doings}
+        places = ", and ".join(f"rank {rank} is at {doing}" for doing, rank in first_ranks.items())
+        raise UserError(f"the ranks have parted: {places}. {RULE_OF_PASSES}")
+
+
+class Sums:
+    """Named totals over a step's micro-batches and ranks. Adding a tensor does not wait for its device."""
+
+    def __init__(self) -> None:
+        self._own: dict[str, Any] = {}
+
+    def add(self, **values: Tensor | float) -> None:
+        """A tensor counts as the sum of its elements."""
+        for name, value in values.items():
+            amount = value.detach().sum(dtype=torch.float64) if isinstance(value, Tensor) else value
+            self._own[name] = self._own.get(name, 0) + amount
+
+    def over_ranks(self) -> dict[str, float]:
+        """Collective. A name need not have been added to on every rank."""
+        check_in("the sum of the ranks' metrics")
+        totals = Counter[str]()
+        for theirs in ranks.on_every_rank(lambda: {name: float(value) for name, value in self._own.items()}):
+            totals.update(theirs)
+        return dict(totals)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def sharded_gradients(parameters: Iterable[nn.Parameter]) -> list[Any]:
+    """Of those that have one. A gradient that was never summed over the ranks must not reach an optimizer."""
+    gradients = []
+    for parameter in parameters:
+        if parameter.requires_grad and not is_sharded(parameter):
+            raise UserError(f"a parameter of the shape {list(parameter.shape)} is not sharded. {RULE_OF_MODULES}")
+        if parameter.grad is not None:
+            gradients.append(parameter.grad)
+    return gradients
+
+
+def reshard(*models: nn.Module) -> None:
+    """Let go of any weights that are still gathered: `parameters()` would list those copies, not the shards."""
+    for module in (module for model in models for module in model.modules()):
+        if hasattr(module, "reshard") and hasattr(module, "unshard"):
+            module.reshard()  # type: ignore[operator]
+
+
+def name_the_rule(error: Exception) -> None:
+    """torch's own message speaks only of tensor types."""
+    if "mixed torch.Tensor and DTensor" in str(error):
+        error.add_note(RULE_OF_WEIGHTS)

@@ -1,0 +1,163 @@
+"""The bookkeeping around a training loop: resuming, logging, saving, exporting and stopping, each at its step."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from common import UserError, lockstep, optimizers, pretrained, ranks, storage
+from common.checkpoint import RunStore
+from common.config import due_steps
+from common.logging import Logger, warn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+RULE_OF_OPTIMIZERS = (
+    "The rule: join all optimizers with common.optimizers.Combined(first, second), and give that to Run"
+)
+RULE_OF_STATE = "The rule: whatever training changes belongs in the module that Run is given as `state`"
+RULE_OF_BUFFERS = (
+    "The rule: a checkpoint holds one copy of a buffer, so update it from sums over all ranks, or register it with "
+    "persistent=False"
+)
+
+
+class Schedule(NamedTuple):
+    total: int  # Steps. Step 0 is not one of them: it trains nothing, and stands for the model as it came.
+    steps_per_epoch: int
+
+    def due(self, every: float | str, at_start: bool) -> set[int]:
+        return due_steps(every, at_start, self.steps_per_epoch, self.total)
+
+
+class Export(NamedTuple):
+    """What model/ is made of."""
+
+    policy: Any  # Its `lm` is the Hugging Face model.
+    tokenizer: PreTrainedTokenizerBase
+    dtype: torch.dtype
+    hub: storage.HubUploads | None = None  # On rank 0, if exports go to the hub too.
+
+
+class Run:
+    """Resumes `state` and `optimizer` if `args.resume` says so. The script then loops over `steps`, and ends each.
+
+    `state` holds every parameter and buffer that training changes, and `identity` whatever a step's number means
+    nothing without. `on_terminal` are patterns for the metrics to print. Everything but `report` is collective.
+    """
+
+    def __init__(
+        self,
+        store: RunStore,
+        args: Any,
+        schedule: Schedule,
+        identity: dict[str, Any],
+        export: Export,
+        on_terminal: Sequence[str],
+        *,
+        state: nn.Module,
+        optimizer: torch.optim.Optimizer,
+    ) -> None:
+        self._store = store
+        self._args = args
+        self._state = state
+        self._optimizer = optimizer
+        self._identity = identity
+        self._export = export
+        self._total = schedule.total
+        self._saves = set() if args.eval_only else schedule.due(args.save_every, args.save_at_start)
+        self._metrics: dict[str, float] = {}  # These two are of the step under way.
+        self._samples: list[dict[str, Any]] = []
+        self._check_parameters()
+        self._check_buffers()
+
+        resumed = store.resume(state, optimizer, identity, schedule.total) if args.resume else None
+        self.steps = range(0 if resumed is None else resumed + 1, schedule.total + 1)
+        self.done = resumed or 0  # The last step that has ended.
+        self._logger = Logger(args, schedule.total, resumed, on_terminal)
+        added = pretrained.added_weights(export.policy, export.policy.lm)
+        if added and not args.eval_only:
+            warn(f"from_pretrained will not know {', '.join(list(added)[:5])}: exports keep such in {pretrained.ADDED}")
+
+        stepped = self._stepped = weakref.WeakSet[torch.optim.Optimizer]()  # Every optimizer in this process that has.
+        self._hook = register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(optimizer))
+        store.defer_signals()
+
+    def stop_if_asked(self, first: Callable[[], None] = lambda: None) -> None:
+        """After SIGTERM or Ctrl-C on any rank: call `first`, save the last step that ended, and end the run."""
+        if self._store.is_asked_to_stop():
+            first()
+            self._hook.remove()
+            self._store.stop(self.done, self._state, self._optimizer, self._identity)
+
+    def report(self, metrics: dict[str, float], samples: Sequence[dict[str, Any]] = ()) -> None:
+        """Add to this step's line of metrics.jsonl, and to samples.jsonl. Only rank 0's are written."""
+        self._metrics |= {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
+        self._samples += samples
+
+    def end_step(self, step: int) -> None:
+        """Log what was reported, and save and export if they are due."""
+        lockstep.check_in(f"the end of step {step}", is_patient=True)
+        self._check_optimizers()
+        lockstep.reshard(self._state)
+        if self._samples:
+            self._logger.samples(step, self._samples)
+        if self._metrics:
+            self._logger.log(step, self._metrics)
+        self._metrics, self._samples = {}, []
+        self.done = step
+        if step in self._saves and self._args.export_every_save:
+            self._write_export(f"exports/step-{step}", to_hub=True)
+        if step in self._saves and self._args.save_optimizer:
+            self._check_buffers()
+            self._store.save(step, self._state, self._optimizer, self._identity)
+
+    def finish(self) -> None:
+        """Export the final weights, and wait for the uploads."""
+        self._hook.remove()
+        if self._args.export and not self._args.eval_only:
+            self._write_export("model", to_hub=not self._args.export_every_save)  # If so, the hub has it already.
+        self._logger.close()
+        self._store.close()
+        ranks.once(lambda: self._export.hub.finish() if self._export.hub else None)
+
+    def _write_export(self, name: str, to_hub: bool) -> None:
+        policy, tokenizer, dtype, hub = self._export
+        self._store.export(policy.lm, tokenizer, dtype, name, policy)
+        if hub and to_hub:
+            hub.submit(self._store.folder / name, f"checkpoints/step_{self.done}")
+
+    # ---- Edits that would otherwise go wrong in silence ----
+
+    def _check_parameters(self) -> None:
+        holders = Counter(optimizers.parameters_of(self._optimizer))
+        for name, parameter in self._state.named_parameters():
+            count = holders.pop(parameter, 0)
+            if parameter.requires_grad and not lockstep.is_sharded(parameter):
+                raise UserError(f"{name} is not sharded. {lockstep.RULE_OF_MODULES}")
+            if parameter.requires_grad and count == 0:
+                raise UserError(
+                    f"{name} requires a gradient, but is in no optimizer that is saved. {RULE_OF_OPTIMIZERS}"
+                )
+            if count > 1:
+                raise UserError(f"{name} is in two optimizers, and would be stepped twice")
+        if any(parameter.requires_grad for parameter in holders):
+            raise UserError(f"the optimizer has parameters that no checkpoint would hold. {RULE_OF_STATE}")
+
+    def _check_optimizers(self) -> None:
+        for stranger in self._stepped - set(optimizers.members(self._optimizer)):
+            raise UserError(f"a second {type(stranger).__name__} has stepped, but is not saved. {RULE_OF_OPTIMIZERS}")
+
+    def _check_buffers(self) -> None:
+        buffers = pretrained.persistent_buffers(self._state)
+        sums = ranks.on_every_rank(lambda: {name: repr(it.double().sum().item()) for name, it in buffers.items()})
+        for name in buffers:
+            if any(theirs[name] != sums[0][name] for theirs in sums):
+                raise UserError(f"the buffer {name} differs between the ranks. {RULE_OF_BUFFERS}")

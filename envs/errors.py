@@ -1,0 +1,66 @@
+"""The ways in which an episode can fail. agent_rl.py decides what each is worth, by the name of its class."""
+
+
+class EpisodeError(Exception):
+    """What ends one episode and not the run. Any other exception is a bug."""
+
+
+class SandboxError(EpisodeError):
+    """Any failure of an episode that is played in a sandbox."""
+
+
+# ---- The sandbox ----
+
+
+class EnvironmentStartError(SandboxError):
+    """The image, the engine or the health check failed."""
+
+
+class EnvironmentStartTimeoutError(EnvironmentStartError):
+    """The sandbox was not ready within the task's build time."""
+
+
+class EnvironmentBuildError(EnvironmentStartError):
+    """A step of the Dockerfile failed, and would again."""
+
+
+class AgentEnvironmentTimeoutError(SandboxError):
+    """The sandbox hangs."""
+
+
+class SandboxKilledError(SandboxError, ConnectionError):
+    """From outside. Nothing inside can signal a sandbox's first process."""
+
+
+class SandboxBrokenError(SandboxError):
+    """From inside: its programs were deleted, or its disk or process table is full."""
+
+
+# ---- The agent ----
+
+
+class AgentTimeoutError(SandboxError):
+    """The agent ran out of time."""
+
+
+class ContextLengthExceededError(SandboxError):
+    """The conversation leaves no room for another reply."""
+
+
+# ---- The tests ----
+
+
+class VerifierTimeoutError(SandboxError):
+    """The tests ran out of time."""
+
+
+class RewardFileNotFoundError(SandboxError):
+    """The tests wrote no reward file."""
+
+
+class RewardFileEmptyError(SandboxError):
+    """The tests left their reward file empty."""
+
+
+class VerifierOutputParseError(SandboxError):
+    """The reward file holds no finite number."""

@@ -1,0 +1,158 @@
+"""One command in a fresh bubblewrap sandbox, with limits on its time, memory, processes and output."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import selectors
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO, Any, Literal, cast
+
+from common import UserError, ranks
+
+PYTHON = "/usr/bin/python3"  # The system's: the trainer's own environment is not visible inside.
+NOBODY = 65534
+# A pass is reported with a word that the program is not given, so neither printing nor exiting early will do.
+TEST_RUNNER = """
+import json, os, sys, traceback
+program, tests, word = json.load(sys.stdin)
+scope = vars(sys.modules.setdefault("program", type(sys)("program")))
+exec(program, scope)
+for test in tests:
+    try:
+        exec(test, scope)
+    except BaseException as error:
+        sys.stderr.writelines(traceback.format_exception_only(error))
+        os.write(2, f"{word}0".encode())
+    else:
+        os.write(2, f"{word}1".encode())
+os._exit(0)
+"""
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 3
+    memory_bytes: int = 2**30  # Address space of each process.
+    processes: int = 32  # Threads count too.
+    output_bytes: int = 2**20  # Standard output and error together.
+    disk_bytes: int = 2**26  # Held in memory.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int | None  # None if a limit ended the program.
+    stdout: bytes
+    stderr: bytes
+    stopped_by: Literal["time", "output"] | None = None
+
+
+def check() -> None:
+    """Refuse, with the remedy, unless a Python program can be run in the sandbox."""
+    if shutil.which("bwrap") is None:
+        raise UserError("running a model's programs needs bubblewrap: sudo apt-get install bubblewrap python3")
+    outcome = run([PYTHON, "-c", "print('ready')"], limits=Limits(seconds=60))
+    if outcome.stdout != b"ready\n":
+        raise UserError(
+            f"the sandbox does not start: {outcome.stderr.decode(errors='replace').strip()}\n"
+            f"It needs bubblewrap 0.8 or later, {PYTHON}, prlimit, and permission to make user namespaces, which "
+            "containers and some distributions withhold (see the sysctls user.max_user_namespaces and "
+            "kernel.apparmor_restrict_unprivileged_userns)."
+        )
+
+
+def run(
+    command: Sequence[str], stdin: bytes = b"", limits: Limits = Limits(), files: dict[str, bytes] | None = None
+) -> Outcome:
+    """Run one command in a fresh sandbox, beside `files`. Nothing that it starts outlives the call. Thread-safe."""
+    outcome = _run_once(command, stdin, limits, files)
+    # Slurm sends its SIGTERM to every process of a job, and the step that is then saved must have true rewards.
+    is_ended = outcome.exit_code in (-signal.SIGTERM, 128 + signal.SIGTERM)
+    return _run_once(command, stdin, limits, files) if is_ended else outcome
+
+
+def _run_once(command: Sequence[str], stdin: bytes, limits: Limits, files: dict[str, bytes] | None) -> Outcome:
+    with contextlib.ExitStack() as stack:
+        descriptors = {}
+        for name, content in (files or {}).items():
+            file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+            os.pwrite(file.fileno(), content, 0)
+            descriptors[name] = file.fileno()
+        options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        options["start_new_session"] = True  # Out of the reach of Ctrl-C.
+        options["pass_fds"] = list(descriptors.values())
+        words = [*isolation(limits, descriptors), *command]
+        process = stack.enter_context(subprocess.Popen(words, bufsize=0, env={}, cwd="/", **options))
+        try:
+            return _communicate(process, stdin, limits)
+        finally:
+            process.kill()  # This ends the sandbox's process namespace, and everything in it.
+
+
+def run_tests(program: str, tests: Sequence[str], seconds: float) -> tuple[list[bool], str]:
+    """Run a Python program, then each test in its namespace. Returns which passed, and a note on any failure."""
+    word = secrets.token_hex()
+    outcome = run([PYTHON, "-c", TEST_RUNNER], json.dumps([program, tests, word]).encode(), Limits(seconds))
+    errors = outcome.stderr.decode(errors="replace")
+    passed = [result == "1" for result in re.findall(f"{word}([01])", errors)]
+    note = f"{outcome.stopped_by} limit" if outcome.stopped_by else re.sub(f"{word}[01]", "", errors)[-200:]
+    return (passed + [False] * len(tests))[: len(tests)], note  # A test that was never reached has failed.
+
+
+def default_workers() -> int:
+    """Programs for each rank to run at once. With more than it has cores, they use up each other's time. Collective."""
+    return max(1, min(8, len(os.sched_getaffinity(0)) // len(ranks.node_ranks())))
+
+
+def isolation(limits: Limits, files: dict[str, int], more: str = "") -> list[str]:
+    """The command line that a program's own follows. `files` are descriptors, by their names in /tmp."""
+    words = "--unshare-all --unshare-user --disable-userns --uid 0 --gid 0 --cap-drop ALL --die-with-parent"
+    words += " --new-session --hostname sandbox --setenv PATH /usr/bin:/bin --setenv HOME /tmp --setenv LANG C.UTF-8"
+    words += " --setenv PYTHONHASHSEED 0 --setenv OMP_NUM_THREADS 1"
+    words += f" --size {limits.disk_bytes} --tmpfs / --ro-bind /usr /usr --dir /tmp --chdir /tmp"
+    words += "".join(f" --ro-bind-try /{path} /{path}" for path in ("bin", "lib", "lib64", "etc/alternatives"))
+    words += f" --proc /proc --dev /dev --size {limits.disk_bytes} --tmpfs /dev/shm --remount-ro /dev {more}"
+    copies = [word for name, descriptor in files.items() for word in ("--file", str(descriptor), f"/tmp/{name}")]
+    limited = ["prlimit", f"--as={limits.memory_bytes}", f"--nproc={limits.processes}", "--core=0", "--"]
+    # The kernel does not limit root's processes. Not Popen(user=...), which would copy the trainer's page tables.
+    as_nobody = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"] if os.geteuid() == 0 else []
+    return [*as_nobody, shutil.which("bwrap") or "bwrap", *words.split(), *copies, *limited]
+
+
+def _communicate(process: subprocess.Popen, stdin: bytes, limits: Limits) -> Outcome:
+    """`Popen.communicate`, but it stops reading at the output limit."""
+    deadline = time.monotonic() + limits.seconds
+    feed = cast(IO[bytes], process.stdin)
+    unsent = memoryview(stdin)
+    stdout, stderr = bytearray(), bytearray()
+    os.set_blocking(feed.fileno(), False)
+    with selectors.DefaultSelector() as selector:
+        selector.register(feed, selectors.EVENT_WRITE)
+        selector.register(cast(IO[bytes], process.stdout), selectors.EVENT_READ, stdout)
+        selector.register(cast(IO[bytes], process.stderr), selectors.EVENT_READ, stderr)
+        while selector.get_map() and (left := deadline - time.monotonic()) > 0:
+            for key, _ in selector.select(left):
+                if key.fileobj is feed:
+                    try:
+                        unsent = unsent[os.write(key.fd, unsent) :]
+                    except BrokenPipeError:  # The program need not read its input.
+                        unsent = unsent[:0]
+                    if not unsent:
+                        selector.unregister(feed)
+                        feed.close()
+                elif chunk := os.read(key.fd, 2**16):
+                    key.data.extend(chunk)
+                else:
+                    selector.unregister(key.fileobj)
+            if len(stdout) + len(stderr) > limits.output_bytes:
+                return Outcome(None, bytes(stdout), bytes(stderr), "output")
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return Outcome(process.wait(max(0, deadline - time.monotonic())), bytes(stdout), bytes(stderr))
+    return Outcome(None, bytes(stdout), bytes(stderr), "time")

@@ -1,0 +1,72 @@
+"""What the local and the docker sandbox share: a small shell server, spoken to through a child's pipes."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import shlex
+import signal
+import subprocess
+from typing import Any
+
+from envs.errors import EnvironmentStartError, SandboxBrokenError, SandboxKilledError
+from envs.sandbox.base import CONTROL, OUTPUT_BYTES, Sandbox, last_words
+
+# The sandbox's first process. It reads "word, input size, command, NUL, input", and answers "output, word, exit code".
+# Output goes through a file, so that a program left in the background cannot hold the answer open.
+SERVER = f"""
+exec 2>/dev/null
+while IFS=' ' read -r -d '' word size command; do
+  file={CONTROL}/$word input=/dev/null
+  if ((size)); then input={CONTROL}/input; head -c "$size" >$input || exit; fi
+  (eval "$command") <$input >$file 2>&1
+  code=$?
+  if [[ -s $file ]]; then head -c {OUTPUT_BYTES} $file; : >$file; fi
+  echo "$word$code"
+done
+"""
+
+
+class Piped(Sandbox):
+    """Talks to SERVER through a child's pipes. When this process dies they close, and so the sandbox ends too."""
+
+    _spawn: asyncio.Future | None = None
+    _process: asyncio.subprocess.Process | None = None
+
+    async def _launch(self, command: list[str], **options: Any) -> None:
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        # In a session of its own: a Ctrl-C that reached it first would look like an outage.
+        options |= pipes | {"limit": 2 * OUTPUT_BYTES, "start_new_session": True}
+        self._spawn = asyncio.ensure_future(asyncio.create_subprocess_exec(*[*command, "-c", SERVER], **options))
+        try:
+            self._process = await asyncio.shield(self._spawn)  # Cancelled halfway, it would leave a child behind.
+        except OSError as error:
+            raise EnvironmentStartError(str(error)) from error
+        await self._call(":", b"", 0)
+
+    async def _start_entrypoint(self, entrypoint: list[str]) -> None:
+        if entrypoint:
+            await self.exec(f"setsid {shlex.join([*entrypoint, 'sh', '-c', 'sleep infinity'])} &>/dev/null &")
+
+    async def _call(self, script: str, stdin: bytes, seconds: float) -> tuple[int, bytes]:
+        process: Any = self._process
+        word = secrets.token_hex()
+        process.stdin.write(f"{word} {len(stdin)} {script}\0".encode() + stdin)
+        try:
+            output = await process.stdout.readuntil(word.encode())
+            return int(await process.stdout.readline()), output.removesuffix(word.encode())
+        except (asyncio.IncompleteReadError, asyncio.LimitOverrunError, ValueError) as error:
+            code = await process.wait() if process.stdout.at_eof() else 1
+            # A signal, or the engine's own failure. Docker's client gives 0 for a container killed behind podman's API.
+            from_outside = code <= 0 or code in (125, 137, 143, 255)
+            message = f"the sandbox ended with code {code}. {last_words(getattr(error, 'partial', b''))}".strip()
+            raise (SandboxKilledError if from_outside else SandboxBrokenError)(message) from None
+
+    async def _close(self) -> None:
+        with contextlib.suppress(OSError, TimeoutError):  # It never started, is gone already, or cannot be ended.
+            if self._spawn is not None:
+                process = await self._spawn
+                process.stdin.close()
+                if process.returncode is None:  # The whole group: early on, bubblewrap's child would not follow it.
+                    os.killpg(process.pid, signal.SIGKILL)
+                await asyncio.wait_for(process.wait(), self.patience)

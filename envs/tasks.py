@@ -1,0 +1,285 @@
+"""Terminal tasks in Harbor's format: folders with an old or new task.toml, or Parquet rows that hold them as tars."""
+
+import hashlib
+import io
+import itertools
+import os
+import re
+import tarfile
+import tempfile
+import tomllib
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from common import UserError, ranks, storage
+from common.data import Rows, read_rows
+
+MOST_BYTES, MOST_FILES = 2**30, 100_000  # In one task, unpacked.
+TEXTS, MOST_TEXT_BYTES = ("task.toml", "instruction.md", "environment/Dockerfile"), 2**20
+
+
+@dataclass(frozen=True)
+class Task:
+    path: str  # Within its data set.
+    folder: Path
+    instruction: str
+    agent_seconds: float
+    verifier_seconds: float
+    start_seconds: float
+    variables: dict[str, str]
+    verifier_variables: dict[str, str]
+    solution_variables: dict[str, str]
+    image: str | None
+    workdir: str | None
+    has_network: bool
+    cpus: float
+    memory_mb: int
+    storage_mb: int
+    healthcheck: dict[str, Any]
+    needs: tuple[str, ...]  # What not every sandbox can provide, by name.
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+
+def read_tasks(
+    source: str,
+    split: str | None,
+    held_out: bool,
+    allowed_variables: Sequence[str],
+    check: Callable[[Task], None],
+    for_oracle: bool = False,
+) -> list[Task]:
+    """The tasks of a folder, a Parquet file, an S3 prefix or a hub data set, sorted. Collective.
+
+    Every task that is malformed, or for which `check` raises, is counted in one error.
+    """
+    place = ranks.once_per_node(lambda: _local_copy(source))
+    folders = ranks.once_per_node(lambda: dict(_task_folders(place)))
+    if folders and split is not None:
+        raise UserError(f"{source} holds task folders, which have no splits: name the folder to use")
+    if not folders:
+        if ranks.once_per_node(lambda: place.is_dir() and not any(place.rglob("*.parquet"))):
+            raise UserError(f"{source} holds neither Parquet files nor folders with an instruction.md")
+        rows = read_rows(str(place), split, held_out, most_bytes=MOST_BYTES)
+        folders = ranks.once_per_node(lambda: _unpack_all(rows))
+
+    def read_all() -> list[Task]:
+        tasks, faults = [], []
+        for path, folder in sorted(folders.items()):
+            try:
+                tasks.append(_read_task(path, folder, allowed_variables, for_oracle))
+                check(tasks[-1])
+            except (UserError, OSError, ValueError) as error:
+                faults.append(f"\n  {path}: {error}")
+        if faults or not tasks:
+            shown = "".join(faults[:20]) + (f"\n  and {len(faults) - 20} more" if len(faults) > 20 else "")
+            raise UserError(f"{source}: {len(faults)} of {len(folders)} tasks cannot be run{shown}")
+        return tasks
+
+    return ranks.once_per_node(read_all)
+
+
+def fingerprint(tasks: Sequence[Task]) -> str:
+    """Of what is asked and how it is judged. An environment's other files can be large, and are left out."""
+    digest = hashlib.sha256()
+    for task in tasks:
+        for path in [*(task.folder / name for name in TEXTS), *sorted(task.folder.glob("tests/**/*"))]:
+            if path.is_file():
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+# ---- Finding and unpacking ----
+
+
+def _local_copy(source: str) -> Path:
+    if storage.is_s3(source):
+        return storage.download(source)
+    if (path := Path(source).expanduser()).exists():
+        return path.resolve()
+    if source.endswith(".parquet") or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
+        raise UserError(f"{source}: no such file or folder")
+    return storage.download_hub_data(source)
+
+
+def _task_folders(root: Path) -> Iterator[tuple[str, Path]]:
+    for top, subfolders, files in os.walk(root, followlinks=True):
+        is_task = "instruction.md" in files or "task.toml" in files  # With only the latter, it is a faulty one.
+        subfolders[:] = [] if is_task else [name for name in subfolders if not name.startswith(".")]
+        if is_task:
+            yield (root.name if Path(top) == root else str(Path(top).relative_to(root))), Path(top)
+
+
+def _unpack_all(rows: Rows) -> dict[str, Path]:
+    folders: dict[str, Path] = {}
+    for where, row in rows:
+        path, archive = (row.get("path"), row.get("task_binary")) if isinstance(row, dict) else (None, None)
+        try:
+            if not (isinstance(path, str) and isinstance(archive, bytes)):
+                raise UserError("expected the columns `path` (text) and `task_binary` (a tar)")
+            if not _stays_inside(path) or not PurePosixPath(path).name:
+                raise UserError(f"`path` must be a relative folder, not {path!r}")
+            if path in folders:
+                raise UserError(f"the task {path} is there twice")
+            folders[path] = _unpack(archive, PurePosixPath(path).name)
+        except (UserError, tarfile.TarError, OSError, EOFError, KeyError, zlib.error) as error:
+            raise UserError(f"{where}: {error}") from error
+    return folders
+
+
+def _stays_inside(name: str) -> bool:
+    return not name.startswith("/") and ".." not in name.split("/")
+
+
+def _unpack(archive: bytes, name: str) -> Path:
+    """Into this machine's cache, where a folder is named by its contents and appears whole or not at all."""
+    folder = storage.cache_folder() / "tasks" / hashlib.sha256(archive).hexdigest()[:24] / name
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
+            tarfile.open(fileobj=io.BytesIO(archive)) as tar,
+        ):
+            size, partial = 0, Path(scratch, "task")
+            partial.mkdir()
+            for count, member in enumerate(tar, 1):
+                if not _stays_inside(member.name):
+                    raise UserError(f"the tar's member {member.name!r} lies outside the task")
+                _check_size(size := size + member.size, count)
+                tar.extract(member, partial, filter="data")  # Which refuses devices, and links that lead outside.
+            try:
+                partial.rename(folder)
+            except OSError:
+                if not folder.exists():  # Otherwise a node that shares the cache was first.
+                    raise
+    return folder
+
+
+def _check_size(size: int, files: int) -> None:
+    if size > MOST_BYTES or files > MOST_FILES:
+        raise UserError(f"a task may hold at most {MOST_BYTES:,} bytes and {MOST_FILES:,} files")
+
+
+# ---- One task ----
+
+
+def _read_task(path: str, folder: Path, allowed_variables: Sequence[str], for_oracle: bool) -> Task:
+    _check_files(folder)
+    try:
+        toml = folder / "task.toml"
+        settings = tomllib.loads(toml.read_text(encoding="utf-8-sig")) if toml.exists() else {}
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"task.toml: {error}") from error
+
+    def get(key: str, kind: Any, default: Any = None) -> Any:
+        value: Any = settings
+        for part in key.split("."):
+            if not isinstance(value, dict):
+                raise UserError(f"task.toml: what holds {key} must be a table")
+            if (value := value.get(part)) is None:
+                return default
+        is_number = kind is float and type(value) in (int, float) and value >= 0
+        if not is_number and (kind is float or not isinstance(value, kind)):
+            raise UserError(f"task.toml: {key} must be {'a number' if kind is float else kind.__name__}, not {value!r}")
+        return value
+
+    def variables(table: str) -> dict[str, str]:
+        return {name: _expand(name, value, allowed_variables) for name, value in get(f"{table}.env", dict, {}).items()}
+
+    def megabytes(what: str, default: int) -> int:
+        if (old := get(f"environment.{what}", str)) is None:
+            return int(get(f"environment.{what}_mb", float, default))
+        if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([GMK])B?", old.strip().upper())):
+            raise UserError(f"task.toml: environment.{what} must be like 2G or 512M, not {old!r}")
+        return int(float(match[1]) * {"G": 1024, "M": 1, "K": 1 / 1024}[match[2]])
+
+    internet = get("environment.allow_internet", bool, True)
+    network = get("environment.network_mode", str, "public" if internet else "no-network")
+    if network not in ("public", "no-network", "allowlist"):
+        raise UserError(f"task.toml: environment.network_mode must be public, no-network or allowlist, not {network!r}")
+    phases = "agent", "verifier"
+    users = {str(get(f"{phase}.user", object, "root")) for phase in phases}
+    needs = {
+        "steps": get("steps", list),
+        "MCP servers": get("environment.mcp_servers", list),
+        "skills": get("environment.skills_dir", str),
+        "Windows": get("environment.os", str, "linux").lower() != "linux",
+        "a separate verifier": get("verifier.environment_mode", str) == "separate" or get("verifier.environment", dict),
+        "other users": users - {"root", "0"},
+        "a network mode per phase": any(get(f"{phase}.network_mode", str, network) != network for phase in phases),
+        "compose": any((folder / "environment").glob("docker-compose.y*ml")),
+        "GPUs": get("environment.gpus", float) or get("environment.tpu", object),
+        "a network allowlist": network == "allowlist",
+    }
+    if not needs["steps"] and not (folder / "tests/test.sh").is_file():
+        raise UserError("it has no tests/test.sh")
+    waits = {"interval_sec": 5, "timeout_sec": 30, "start_period_sec": 0, "start_interval_sec": 5, "retries": 3}
+    healthcheck = {name: get(f"environment.healthcheck.{name}", float, default) for name, default in waits.items()}
+    return Task(
+        path=path,
+        folder=folder,
+        instruction="" if needs["steps"] else _read_instruction(folder / "instruction.md"),
+        agent_seconds=get("agent.timeout_sec", float, 600),
+        verifier_seconds=get("verifier.timeout_sec", float, 600),
+        start_seconds=get("environment.build_timeout_sec", float, 600),
+        variables=variables("environment"),
+        verifier_variables=variables("verifier"),
+        solution_variables=variables("solution") if for_oracle else {},
+        image=get("environment.docker_image", str),
+        workdir=get("environment.workdir", str),
+        has_network=network != "no-network",
+        cpus=get("environment.cpus", float, 1),
+        memory_mb=megabytes("memory", 2048),
+        storage_mb=megabytes("storage", 10240),
+        healthcheck=healthcheck | {"command": get("environment.healthcheck.command", str)},
+        needs=tuple(name for name, needed in needs.items() if needed),
+    )
+
+
+def _check_files(folder: Path) -> None:
+    size, root = 0, folder.resolve()
+    for count, file in enumerate(folder.rglob("*"), 1):
+        if file.is_symlink() and not Path(os.path.realpath(file)).is_relative_to(root):
+            raise UserError(f"the link {file.relative_to(folder)} leads outside the task")
+        _check_size(size := size + file.lstat().st_size, count)
+    for name in TEXTS:
+        if (folder / name).is_file() and (folder / name).stat().st_size > MOST_TEXT_BYTES:
+            raise UserError(f"{name} may have at most {MOST_TEXT_BYTES:,} bytes")
+    for script in (file for part in ("tests", "solution") for file in (folder / part).glob("*.sh")):
+        with script.open("rb") as file_bytes:
+            first_line = file_bytes.readline(4096)
+        if first_line.endswith(b"\r\n") or first_line.startswith(b"\xef\xbb\xbf"):
+            fault = "Windows line endings (CRLF) or a byte-order mark"
+            raise UserError(f"{script.relative_to(folder)} has {fault}, which bash would misread: try dos2unix")
+
+
+def _read_instruction(file: Path) -> str:
+    """Without the leading comments that mark a benchmark's text so that it can be kept out of training sets."""
+    if not file.is_file():
+        raise UserError("it has no instruction.md")
+    lines = file.read_text(encoding="utf-8-sig").split("\n")
+    is_canary = re.compile(r"\s*$|\s*(<!--|#).*canary", re.IGNORECASE).match
+    if not (text := "\n".join(itertools.dropwhile(is_canary, lines)).strip()):
+        raise UserError("instruction.md is empty")
+    return text
+
+
+def _expand(name: str, value: Any, allowed: Sequence[str]) -> str:
+    """A task is a stranger's file, so it reads only those of the host's variables that the user has named."""
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or type(value) not in (str, int):
+        raise UserError(f"task.toml: the variable {name!r} must have a plain name, and text as its value")
+
+    def replace(match: re.Match[str]) -> str:
+        if match[1] in allowed and match[1] in os.environ:
+            return os.environ[match[1]]
+        if match[2] is None:
+            raise UserError(f"task.toml reads the variable {match[1]}: set it, and allow it with --task-variables")
+        return match[2]
+
+    return re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", replace, str(value))

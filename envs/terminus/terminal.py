@@ -1,0 +1,64 @@
+"""The agent's terminal: keys go in, and what is new on the screen comes out."""
+
+import re
+
+from envs import sandbox
+from envs.errors import SandboxBrokenError
+from envs.sandbox import Sandbox
+from envs.terminus.prompt import NEW_OUTPUT, SCREEN
+
+
+def shortened(text: str, most_bytes: int = 10_000) -> str:
+    """With its middle left out, if it is too long."""
+    data = text.encode()
+    if len(data) <= most_bytes:
+        return text
+    head, tail = (part.decode(errors="ignore") for part in (data[: most_bytes // 2], data[-(most_bytes // 2) :]))
+    return f"{head}\n[... {len(data) - len((head + tail).encode())} bytes left out ...]\n{tail}"
+
+
+class Terminal:
+    """One tmux pane, which lives as long as its sandbox or until the agent leaves the shell."""
+
+    TMUX = f"tmux -u -f /dev/null -S {sandbox.CONTROL}/tmux"
+    ROWS = 40
+    KEYS = "Enter|Escape|B?Tab|B?Space|Up|Down|Left|Right|Home|End|IC|DC|Insert|Delete|[NP]Page|Page(Up|Down)|Pg(Up|Dn)"
+    KEY_NAME = re.compile(rf"([CMS]-)*({KEYS}|F[1-9]|F1[0-2])|([CM]-)+[\w@\[\]\\^]", re.ASCII)
+
+    def __init__(self, box: Sandbox) -> None:
+        self.box = box
+        self.previous = ""  # The pane's whole history, at the last look.
+        self.is_open = True
+
+    async def open(self) -> None:
+        options = r"set -g history-limit 10000 \; set -g default-terminal xterm-256color \; set -g status off"
+        start = rf"{self.TMUX} {options} \; new-session -d -x 160 -y {self.ROWS} bash --login || exit"
+        wait = f"for _ in {{1..200}}; do [[ $({self.TMUX} capture-pane -p) ]] && break; sleep 0.05; done"  # A prompt.
+        outcome = await self.box.exec(f"{start}; {wait}")
+        if outcome.exit_code != 0:
+            raise sandbox.EnvironmentStartError(f"tmux did not start: {sandbox.last_words(outcome.stdout)}")
+
+    async def type(self, keys: str) -> None:
+        if self.KEY_NAME.fullmatch(keys):
+            await self.tmux(f"send-keys '{keys}'")
+        elif keys:  # Pasted, since send-keys fails on long text or a leading dash, and swallows a last semicolon.
+            await self.tmux(r"load-buffer - \; paste-buffer -d -r", keys.encode(errors="replace"))
+
+    async def observe(self) -> str:
+        """What is new since the last look, from the line where that ended; or, if that cannot be told, the screen."""
+        history = await self.tmux("capture-pane -p -S -")
+        before = self.previous
+        self.previous = history.strip()
+        new = history.partition(before)[2].rstrip() if before else ""
+        if new:
+            return shortened(f"{NEW_OUTPUT}\n" + before.rpartition("\n")[2] + new)
+        return shortened(f"{SCREEN}\n" + "\n".join(history.split("\n")[-self.ROWS - 1 :]).rstrip())
+
+    async def tmux(self, command: str, stdin: bytes = b"") -> str:
+        tmux = f"timeout -s KILL {self.box.patience / 2} {self.TMUX}"  # If the agent freezes it, that is no outage.
+        outcome = await self.box.exec(f"{tmux} {command}", stdin=stdin)
+        if outcome.exit_code != 0:
+            if (await self.box.exec(f"{tmux} has-session")).exit_code == 0:
+                raise SandboxBrokenError(f"tmux {command}: {sandbox.last_words(outcome.stdout)}")
+            self.is_open = False
+        return outcome.stdout.decode(errors="replace")
