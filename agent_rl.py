@@ -423,14 +423,10 @@ def learn(
     dist.all_reduce(largest_gap, dist.ReduceOp.MAX)
     outcome = update(optimizer, args.max_grad_norm, policy.parameters())  # Clip, step and zero the gradients.
 
-    metrics = {
-        "loss": totals["loss"],
-        **outcome,
-        "lr": optimizer.param_groups[0]["lr"],
-        "tokens": int(totals["tokens"]),
-    }
-    if totals["tokens"]:
-        metrics |= {name: totals[name] / totals["tokens"] for name in ("clipped", "logprob_gap")}
+    tokens = int(totals["tokens"])
+    metrics = {"loss": totals["loss"], **outcome, "lr": optimizer.param_groups[0]["lr"], "tokens": tokens}
+    if tokens:
+        metrics |= {name: totals[name] / tokens for name in ("clipped", "logprob_gap")}
         metrics["logprob_gap_max"] = largest_gap.item()
     return metrics, int(totals["computed"])
 
@@ -473,12 +469,11 @@ def train(
             groups = rollouts.collect("train", args.batch_size)  # The first B to finish. A signal cuts the wait short.
             run.stop_if_asked(first=rollouts.close)
             metrics, computed = train_step(policy, optimizer, groups, step, args, device)
-            run.report(metrics | rollouts.performance(computed))
+            metrics |= rollouts.performance(computed)
             rollouts.publish(step, advance_epoch(trained, groups, step, schedule, args))
-            run.report(
-                {"perf/publish_seconds": rollouts.publish_seconds, "train/epoch": step / schedule.steps_per_epoch}
-            )
-            run.report({}, readable(groups, tasks["train"], "train", args.logged_tasks))
+            metrics["perf/publish_seconds"] = rollouts.publish_seconds
+            metrics["train/epoch"] = step / schedule.steps_per_epoch
+            run.report(metrics, readable(groups, tasks["train"], "train", args.logged_tasks))
         if tasks["eval"] and step in evaluations:
             groups = rollouts.collect("eval", len(tasks["eval"]))
             run.report(prefixed("eval", summary(groups)), readable(groups, tasks["eval"], "eval", len(groups)))

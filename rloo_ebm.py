@@ -1038,7 +1038,7 @@ class Models(nn.Module):
         from torch.distributed.fsdp import register_fsdp_forward_method
 
         def load(folder: Path, wrap: type[Network], trained: bool) -> Any:
-            return load_sharded(folder, lambda lm: wrap(lm).requires_grad_(trained), args, device)
+            return load_sharded(folder, wrap if trained else lambda lm: wrap(lm).requires_grad_(False), args, device)
 
         def new_head(trained: bool) -> nn.Module:
             size = self.features.width * (args.rollout_length if args.pooling == "concat" else 1)

@@ -363,10 +363,10 @@ def attention_rule(trunk: Tensor, fork: Tensor, block_size: int) -> Callable:
     return sees
 
 
-def training_reward(task_score: float, response: Response, kind: str, args: Args) -> float:
-    """From the grader's score, 0 to 1, for a task of this kind. Evaluations and accuracy use the score itself."""
+def training_reward(task_score: float, response: Response, task: Task, args: Args) -> float:
+    """From the grader's score, 0 to 1. Evaluations and accuracy use the score itself."""
     ran_out_of_room = response.length >= args.max_new_tokens - 5
-    return 0.0 if kind == "math" and ran_out_of_room else task_score
+    return 0.0 if task["kind"] == "math" and ran_out_of_room else task_score
 
 
 def group_advantages(rewards: np.ndarray, kind: str) -> np.ndarray | None:  # [G] -> [G]
@@ -677,7 +677,7 @@ def grade(responses: list[Response], tasks: Tasks, workers: int) -> None:
         if tasks.held_out:
             response.reward = task_score
         else:
-            response.reward = training_reward(task_score, response, task["kind"], tasks.args)
+            response.reward = training_reward(task_score, response, task, tasks.args)
 
     with ThreadPoolExecutor(workers) as pool:
         list(pool.map(fill, (response for response in responses if task_of(response.task)["kind"] != "math")))

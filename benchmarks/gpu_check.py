@@ -64,7 +64,7 @@ def compare(script: Any, folder: Path, score: Callable[[Any, torch.device], Tens
         policy = script.load_sharded(folder, script.Policy, script.Args("", data="unread", **settings), device).train()
         logprobs = score(policy, device)
         (logprobs @ weights.to(device)).backward()
-        gradient = torch.cat([pretrained.whole(p.grad, torch.float32).flatten() for p in policy.parameters()])
+        gradient = torch.cat([pretrained.gathered(p.grad, torch.float32).flatten() for p in policy.parameters()])
         expect_close(f"{script.__name__}, {name}: log-probs", logprobs, expected, tolerance)
         reference = torch.cat([p.grad.flatten() for p in plain.parameters()])
         expect_close(f"{script.__name__}, {name}: gradient", gradient, reference, tolerance)

@@ -35,7 +35,8 @@ import agent_rl
 import rloo_ebm
 import sft
 import trace_rl
-from common import pretrained
+from common import lockstep, pretrained
+from common import ranks as ranks_module
 from common.config import parse_args
 
 CPU, NOWHERE, GIB = torch.device("cpu"), Path(), 2**30
@@ -98,9 +99,9 @@ def simulated(script: Any, config: Any, args: Any, ranks: int) -> Iterator[memor
         model.tie_weights()
         return model
 
-    def count_shards(lm: Any, folder: Path) -> None:
+    def count_shards(root: Any, folder: Path, names: Any) -> None:
         counted.is_paused = False
-        for weight in lm.parameters():
+        for weight in root.parameters():
             counted.note(weight.to_local().untyped_storage())
 
     warnings.filterwarnings("ignore", "Set timeout")
@@ -112,6 +113,8 @@ def simulated(script: Any, config: Any, args: Any, ranks: int) -> Iterator[memor
             (script, "load_config", lambda folder: config),
             (pretrained, "empty_model", fake_weights),
             (pretrained, "read_weights", count_shards),
+            (lockstep, "check_in", lambda *unused, **options: None),  # The other ranks do not exist.
+            (ranks_module, "on_every_rank", lambda work: [work()]),
             (torch.nn.Module, "_apply", lambda module, *unused, **options: module),  # Fake weights cannot be moved.
             (sft.Layout, "own_part", with_real_tensors(sft.Layout.own_part)),
             (sft, "Layout", with_real_tensors(sft.Layout)),
@@ -174,7 +177,7 @@ def step_of_trace_rl(args: trace_rl.Args, counted: memory.Memory) -> float:
     trace_rl.learn(policy, optimizer, responses, 1, model, args, CPU)
 
     training_peak, counted.peak = counted.peak, 0
-    lm = trace_rl.whole_copy(policy.lm, torch.bfloat16, CPU)
+    lm = trace_rl.gathered_copy(policy.lm, torch.bfloat16, CPU)
     cache = trace_rl.Cache(lm, args.max_prompt_length + length + size, args.max_active, args.engine_memory_gib)
     count = len(cache.slots)
     positions = cache.aim([args.max_prompt_length + length - size] * count, size, range(count))

@@ -285,7 +285,8 @@ def _value_for(hint: Any, node: yaml.Node) -> Any:
         return _adapter(hint).validate_python([value])[0]
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
-        raise ValueError(f"{fault['msg']}, not {fault['input']!r:.80}") from None
+        place = "".join(f"[{part!r}] " for part in fault["loc"][1:2])
+        raise ValueError(f"{place}{fault['msg']}, not {fault['input']!r:.80}") from None
 
 
 def _flags_for(name: str, hint: Any, node: yaml.Node) -> list[str]:

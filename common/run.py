@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
+import inspect
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -78,6 +81,7 @@ class Run:
         self._check_parameters()
         self._check_buffers()
 
+        store.inputs["the script"] = hashlib.sha256(Path(inspect.getfile(type(args))).read_bytes()).hexdigest()[:16]
         resumed = store.resume(state, optimizer, identity, schedule.total) if args.resume else None
         self.steps = range(0 if resumed is None else resumed + 1, schedule.total + 1)
         self.done = resumed or 0  # The last step that has ended.

@@ -4,6 +4,7 @@ Each rank is forked from a process that has only imported the libraries, and get
 torchrun, nothing here ends a rank when another fails: they might as well be on separate nodes.
 """
 
+import functools
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -115,6 +116,12 @@ def complete(script, settings, log, prepare=None, **options):
     return job.output
 
 
+def use_the_copy_in(folder, script):
+    """A `before_import`."""
+    sys.path.insert(0, str(folder))
+    sys.modules.pop(script, None)
+
+
 def be_a_rank(rank, name, words, variables, log, prepare, before_import):
     os.environ.clear()
     os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank))
@@ -136,6 +143,7 @@ def be_a_rank(rank, name, words, variables, log, prepare, before_import):
 def with_arbitrary_rewards(grade):
     """A random model is never right, and a group of equal rewards would not be trained on."""
 
+    @functools.wraps(grade)
     def spread(responses, *rest):
         grade(responses, *rest)
         for response in responses:

@@ -30,7 +30,7 @@ def test_advantages(case, name, fewest):
     for group in set(case["group"]):
         members = [index for index, its in enumerate(case["group"]) if its == group]
         rewards = [None if case["masked"][index] else case["reward"][index] for index in members]
-        assert rl.leave_one_out(rewards, fewest) == pytest.approx([case[name][index] for index in members], abs=1e-6)
+        assert rl.leave_one_out_advantages(rewards, fewest) == pytest.approx([case[name][i] for i in members], abs=1e-6)
 
 
 LOSSES = {
@@ -57,6 +57,18 @@ def test_losses_and_gradients(case):
         torch.testing.assert_close(logprobs.grad, torch.tensor(expected["grad"]), rtol=0, atol=1e-5)
         if "clip_fraction" in expected:
             assert clipped.sum() / max(1, mask.sum()) == pytest.approx(expected["clip_fraction"])
+
+
+@pytest.mark.parametrize("case", VECTORS["loss"], ids=lambda case: case["name"])
+@pytest.mark.parametrize("correction", ["tis", "none", "clip", "rollout_is"])
+def test_the_loss_that_is_trained_is_that_of_one_update(case, correction):
+    """The vectors allow for an older policy than the one being trained. Here a batch's only update has none."""
+    logprobs, sampler = torch.tensor(case["logp"], requires_grad=True), torch.tensor(case["rollout_logp"])
+    advantages, args = torch.tensor(case["advantage"])[:, None], settings(correction=correction)
+    ours, is_clipped = rl.policy_losses(logprobs, sampler, advantages, args)
+    theirs, expected_clipped = rl.token_losses(logprobs, logprobs.detach(), sampler, advantages, args)
+    torch.testing.assert_close((ours, is_clipped), (theirs, expected_clipped), rtol=0, atol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(losses.sum(), logprobs) for losses in (ours, theirs)))
 
 
 @pytest.mark.parametrize("case", VECTORS["capacity"])

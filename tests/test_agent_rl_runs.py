@@ -1,12 +1,10 @@
 """Whole runs of agent_rl.py, with real ranks, engines and sandboxes."""
 
-import contextlib
 import copy
 import importlib.metadata
 import importlib.util
 import itertools
 import json
-import pickle
 import subprocess
 import threading
 import time
@@ -33,9 +31,11 @@ from helpers import (
     sandbox_processes,
     save_tiny_model,
     torchrun_command,
+    unpickled,
     wait_until,
     write_task,
 )
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import agent_rl as rl
@@ -68,12 +68,6 @@ def trained_tasks(folder):
     """By step."""
     samples = (sample for sample in read_jsonl(folder / "samples.jsonl") if sample["split"] == "train")
     return [sorted({s["task"] for s in own}) for _, own in itertools.groupby(samples, lambda sample: sample["step"])]
-
-
-def unpickled(path):
-    with path.open("rb") as file, contextlib.suppress(EOFError):
-        while True:
-            yield pickle.load(file)
 
 
 # ---- Two trainers and real vLLM ----
@@ -175,17 +169,26 @@ def test_ranks_that_take_turns_make_the_update_of_a_naive_reference(base, tmp_pa
     settings = base | {"batch_size": 1, "group_size": 3, "max_steps": 2, "max_staleness": 0, "temperature": 0.8}
     settings |= {"output_dir": tmp_path / "run", "eval_data": base["data"], "eval_samples": 1, "max_grad_norm": "inf"}
     settings |= {"loss_reduction": "sequence_mean", "activation_checkpointing": True, "reshard_after_forward": False}
+    settings |= {"adam_epsilon": 1e-4}  # Or Adam would turn rounding noise in a tiny gradient into a whole step.
     code, output = finish(torchrun_command(2, ROOT / "tests/record_episodes.py", tmp_path, *flags(**settings)))
     assert code == 0, output
-    (group,), model = next(unpickled(tmp_path / "rank0.pickle")), AutoModelForCausalLM.from_pretrained(base["model"])
-    for e in group:
-        advantage = e.reward - np.mean([other.reward for other in group if other is not e])
-        logprobs = (model(torch.tensor(e.tokens)[None].long()).logits[0] / 0.8).log_softmax(-1)
-        (-advantage * logprobs[e.sampled - 1, e.tokens[e.sampled]].mean() / 3).backward()
-    first, second = metrics(tmp_path / "run")
-    expected = torch.cat([p.grad.flatten() for p in model.parameters()]).double().norm().item()
-    assert first["train/grad_norm"] == pytest.approx(expected, rel=1e-4)
-    assert second["train/logprob_gap_max"] < 1e-4
+    model, rows = AutoModelForCausalLM.from_pretrained(base["model"]), metrics(tmp_path / "run")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-4, weight_decay=0)
+    for (group,), row in zip(unpickled(tmp_path / "rank0.pickle"), rows, strict=True):
+        for e in group:
+            advantage = e.reward - np.mean([other.reward for other in group if other is not e])
+            logprobs = (model(torch.tensor(e.tokens)[None].long()).logits[0] / 0.8).log_softmax(-1)
+            (-advantage * logprobs[e.sampled - 1, e.tokens[e.sampled]].mean() / 3).backward()
+        expected = torch.cat([p.grad.flatten() for p in model.parameters()]).double().norm().item()
+        assert row["train/grad_norm"] == pytest.approx(expected, rel=1e-4)
+        assert row["train/logprob_gap_max"] < 1e-4
+        optimizer.step()
+        optimizer.zero_grad()
+    trained, initial = (load_file(folder / "model.safetensors") for folder in (tmp_path / "run/model", base["model"]))
+    torch.testing.assert_close(
+        trained, {name: model.get_parameter(name).detach() for name in initial}, rtol=0, atol=1e-4
+    )
+    assert all((trained[name] - initial[name]).abs().max() > 5e-3 for name in initial)
     assert Counter(sample["split"] for sample in read_jsonl(tmp_path / "run/samples.jsonl")) == {"train": 6, "eval": 7}
 
 

@@ -1,3 +1,10 @@
+import dataclasses
+import enum
+import json
+import math
+from pathlib import Path
+from typing import Literal
+
 import pytest
 from helpers import DATA, arguments
 from hypothesis import given
@@ -93,3 +100,64 @@ def test_stored_settings_read_back_the_same(name, lr, packing, tmp_path_factory)
         model="m", data="d", wandb_name=name, lr=lr, packing=packing, chat_template_kwargs='{"a": [1, "1e3"]}'
     )
     assert settings(from_file(tmp_path_factory.mktemp("config"), as_yaml(args))) == settings(args)
+
+
+# ---- A researcher's own fields ----
+
+
+class Mode(enum.Enum):
+    FAST = "fast"
+    SLOW = "slow"
+
+
+@dataclasses.dataclass(frozen=True)
+class Teacher:
+    name: str = "none"
+    weight: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Mine(sft.Args):
+    experiment: str = "first"  # These four are also top-level keys of other trainers' configs.
+    rollout: int = 1
+    pretrain: bool = False
+    args: list[str] = dataclasses.field(default_factory=lambda: ["--verbose", "no", "010", ""])
+    layers: list[int] = dataclasses.field(default_factory=lambda: [1, 2])
+    limits: list[float] = dataclasses.field(default_factory=lambda: [math.inf, 1e-6])
+    pairs: tuple[tuple[int, float], ...] = ((1, 0.5),)
+    sizes: tuple[int, ...] | None = None
+    cache: Path = Path("a b/c")
+    extra: list[Path] | None = None
+    weights: dict[int, float] = dataclasses.field(default_factory=lambda: {1: 0.5})
+    tags: frozenset[str] = frozenset("abc")
+    mode: Mode = Mode.FAST
+    maybe: bool | None = None
+    either: Literal["auto", True, False] = "auto"
+    teacher: Teacher = Teacher()
+    no_norm: bool = False
+    K: int = 3
+    lambda_: float = 0.1
+
+
+CHANGES = """--experiment e --rollout 2 --pretrain --args x --layers --pairs 1 2 3 4 --sizes 4 --cache d --extra a b --tags z
+    --mode SLOW --maybe False --either True --teacher.weight 2 --no-norm --K 4 --lambda_ 1"""
+
+
+@pytest.mark.parametrize("changes", ["", CHANGES], ids=["defaults", "changed"])
+def test_fields_of_any_ordinary_name_and_type_survive_the_stored_config(changes, tmp_path):
+    args = parse_args(Mine, ["--model", "m", "--data", "d", *changes.split()])
+    (tmp_path / "config.yaml").write_text(as_yaml(args))
+    again = parse_args(Mine, ["--config", str(tmp_path / "config.yaml")])
+    assert dataclasses.replace(again, config=None) == args
+    assert json.loads(json.dumps(settings(args))) == settings(again)  # As a checkpoint holds and compares them.
+
+
+def test_a_flag_overrides_the_file_s_list_and_a_wrong_item_is_named(tmp_path):
+    words = ["--model", "m", "--data", "d", "--config", str(tmp_path / "mine.yaml")]
+    (tmp_path / "mine.yaml").write_text("layers: [4, 5]\nteacher: {name: big}")
+    args = parse_args(Mine, [*words, "--layers", "7", "--teacher.weight", "3"])
+    assert (args.layers, args.teacher) == ([7], Teacher("big", 3))
+    for text, message in [("layers: [4, x]", "layers: .*integer.*'x'"), ("teacher: {nmae: big}", "teacher: .*nmae")]:
+        (tmp_path / "mine.yaml").write_text(text)
+        with pytest.raises(UserError, match=f"line 1: {message}"):
+            parse_args(Mine, words)

@@ -1,8 +1,10 @@
 """tools/corrections.py, with real terminals. The expert is a real server, or a scripted one where it must misbehave."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -295,3 +297,11 @@ def test_twenty_reads_running_are_a_loop():
 def test_bad_settings(settings, message, base):
     with pytest.raises(UserError, match=message):
         collect(**base | {"expert_url": "http://127.0.0.1/v1", "expert_model": "wise", "dry_run": True} | settings)
+
+
+def test_the_help_lists_only_the_flags_that_are_used(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        corrections.show_help()
+    listed = set(re.findall(r"^\W{,2}--([\w-]+)", capsys.readouterr().out, re.MULTILINE))
+    own = {it.name for it in dataclasses.fields(corrections.Args)} - {it.name for it in dataclasses.fields(rl.Args)}
+    assert listed == {name.replace("_", "-") for name in (*own, *corrections.USED.split())}

@@ -1,9 +1,11 @@
 """Every way of storing the same rows gives the same tokens."""
 
 import gzip
+import hashlib
 import json
 import shutil
 import tracemalloc
+import zlib
 
 import datasets
 import huggingface_hub
@@ -12,6 +14,7 @@ import pytest
 from helpers import CASES, TEMPLATES, arguments, chat, read_jsonl, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 import sft
 from common import UserError
@@ -136,3 +139,29 @@ def test_a_table_does_not_hold_its_tokens_in_memory():
     tracemalloc.stop()
     assert peak < 100 * 100_000 * 4 / 10
     assert (len(table), table[7][0][-1], len(table[7][1])) == (100, 14, 0)
+
+
+TYPES = st.sampled_from(["?", "i1", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"])
+
+
+@given(st.lists(st.tuples(*[TYPES.flatmap(lambda kind: arrays(kind, st.integers(1, 5)))] * 3), min_size=1, max_size=4))
+def test_a_table_gives_back_the_values_that_it_was_given(records):
+    table = Table((("row", record) for record in records), lambda record, counts: record)
+    for index, record in enumerate(records):
+        for stored, array in zip(table[index], record, strict=True):
+            assert repr(stored.tolist()) == repr(array.tolist())
+            assert stored.dtype == array.dtype or array.dtype.kind in "iu"
+
+
+def test_a_table_of_integers_keeps_the_fingerprint_that_checkpoints_hold():
+    record = [np.array([1, 2]), np.array([]), np.array([True])]
+    table = Table(iter([("row", record)]), lambda record, counts: record)
+    checksum = zlib.crc32(np.array([1, 2, 1], np.int32).tobytes())
+    assert table.fingerprint == hashlib.sha256(np.int64(checksum).tobytes()).hexdigest()[:16]
+    assert [array.dtype for array in table[0]] == [np.int32, np.int32, bool]
+
+
+@pytest.mark.parametrize("array", [np.ones((2, 2)), np.array(0.5), np.array(["text"]), None])
+def test_a_table_refuses_what_it_cannot_hold(array):
+    with pytest.raises(UserError, match="row 1: a table holds flat arrays of numbers"):
+        Table(iter([("row 1", None)]), lambda row, counts: [array])

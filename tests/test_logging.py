@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import pty
@@ -6,9 +7,11 @@ import subprocess
 import sys
 import termios
 
-from helpers import CASES, ROOT, column, flags, run
+import pytest
+from helpers import CASES, ROOT, chat, column, flags, run, write_jsonl
+from jobs import SCRIPTS, tiny_run
 
-from common.logging import say
+from common.logging import say, show_example
 
 SETTINGS = {"data": CASES / "uneven_lengths.jsonl", "batch_size": 1, "epochs": 1}
 
@@ -65,3 +68,28 @@ def test_a_terminal_gets_a_progress_bar_and_wandb_stays_off(tiny, tmp_path):
 def test_terminal_codes_in_data_are_shown_not_obeyed(capsys):
     say("\x1b[2Jok\r\n\tend")
     assert capsys.readouterr().out == "\\x1b[2Jok\\r\n\tend\n"
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_step_takes_one_short_line(script, bubblewrap, tmp_path, capsys):
+    settings = tiny_run(script, tmp_path) | {"max_steps": 2, "eval_data": None, "output_dir": tmp_path / "run"}
+    run(importlib.import_module(script), **settings | ({"engine_ranks": 0} if script == "agent_rl" else {}))
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("step ") and "/2 " in line]
+    assert [line[:8] for line in lines] == ["step 1/2", "step 2/2"]
+    assert all("seconds" in line and len(line) <= 90 for line in lines), lines
+
+
+def test_a_dry_run_fits_a_few_screens_and_a_pipe_gets_all(tiny, tmp_path, capsys, monkeypatch):
+    turns = [f"start{number} " + "output\n" * 200 + "x" * 5000 + f" end{number}" for number in range(8)]
+    settings = {"model": tiny, "data": write_jsonl(tmp_path / "long.jsonl", [chat(*turns)]), "dry_run": True}
+    run(**settings)
+    piped = capsys.readouterr().out
+    assert all(turn in piped for turn in turns)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "80")
+    run(**settings)
+    shown = capsys.readouterr().out
+    assert sum(len(line) // 80 + 1 for line in shown.splitlines()) < 100
+    assert all(text in shown for text in ("⟦start1 ", "end1<|im_end|>⟧", "end7<|im_end|>⟧", "pipe the output", "3 steps"))
+    show_example("short")
+    assert capsys.readouterr().out == "short\n"

@@ -3,13 +3,12 @@
 import functools
 import importlib
 import json
-import sys
 import tarfile
 
 import interface
 import pytest
 from helpers import DATA, metrics, without_timings
-from jobs import SCRIPTS, complete, tiny_run
+from jobs import SCRIPTS, complete, tiny_run, use_the_copy_in
 
 RELEASE = DATA / "release-0.1"
 INTERFACE, METRICS = (json.loads((RELEASE / f"{name}.json").read_text()) for name in ("interface", "metrics"))
@@ -66,11 +65,6 @@ def test_the_comparison_notices_a_break(now, is_kept):
     else:
         with pytest.raises((AssertionError, ValueError)):
             assert_still_callable(["a", "b=1"], now, "")
-
-
-def use_the_copy_in(folder, script):
-    sys.path.insert(0, str(folder))
-    sys.modules.pop(script, None)
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

@@ -8,11 +8,11 @@ import sys
 
 import pytest
 from helpers import ROOT, finish, metrics, run, without_timings
+from jobs import SCRIPTS  # By name: a copy in the checkout is its owner's business.
 
-SCRIPTS = sorted(path.stem for path in ROOT.glob("*.py"))
 # Repeated on purpose, so that each script reads alone.
-REPEATED = """learning_rate logits_of chunked_logprobs with_our_attention init_distributed
-    load_sharded shard device_mesh compute_dtype make_optimizer clip_gradients update"""
+REPEATED = """logits_of chunked_logprobs with_our_attention init_distributed load_sharded shard device_mesh compute_dtype
+    make_optimizer learning_rate begin_step NonFiniteGradientError clip_gradients SKIPPED_IN_A_ROW update"""
 REPEATED_FOR_CAUSAL_MODELS = "MODEL_TYPES load_config shuffled"
 SHARED_FLAGS = """config model data eval_data output_dir s3_output seed lr batch_size max_steps save_every eval_every
     eval_only resume dry_run wandb_project"""
@@ -53,12 +53,37 @@ def test_the_readme_gives_its_length(script):
     assert f"| {round(len((ROOT / f'{script}.py').read_text().splitlines()), -2):,} |" in row
 
 
+def imported(path):
+    imports = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Import | ast.ImportFrom))
+    return {(getattr(node, "module", None) or node.names[0].name).partition(".")[0] for node in imports}
+
+
 def test_nothing_imports_a_script():
-    for path in [*ROOT.glob("*.py"), *ROOT.glob("common/*.py")]:
-        imports = [
-            node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
-        ]
-        assert not {getattr(node, "module", None) or node.names[0].name for node in imports} & set(SCRIPTS), path
+    for path in [*(ROOT / f"{script}.py" for script in SCRIPTS), *ROOT.glob("common/*.py"), *ROOT.glob("envs/**/*.py")]:
+        assert not imported(path) & set(SCRIPTS), path
+
+
+def test_common_knows_no_environment_and_environments_hold_no_model():
+    released_names = {"sandbox", "tasks", "dockerfile"}
+    assert {path.stem for path in ROOT.glob("common/*.py") if "envs" in imported(path)} == released_names
+    assert not [path for path in ROOT.glob("envs/**/*.py") if "torch" in imported(path)]
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_algorithm_comes_first(script):
+    method, _, machinery = (ROOT / f"{script}.py").read_text().partition("# That is the whole method.")
+    assert (".backward()" in method, "\ndef main(" in method, ".backward()" in machinery) == (True, True, False)
+    assert method.count("\n") < 570
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_copy_can_do_without_the_released_names(script):
+    body, _, foot = (ROOT / f"{script}.py").read_text().partition("# ---- Released names")
+    kept = ast.parse(foot.partition("\n")[2].partition("if __name__")[0]).body
+    names = {alias.name for node in kept for alias in getattr(node, "names", ())}
+    names |= {getattr(node, "name", None) or node.targets[0].id for node in kept if not hasattr(node, "names")}
+    assert names
+    assert not names & {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

@@ -19,6 +19,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from jobs import SCRIPTS
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, DynamicCache
@@ -178,6 +179,5 @@ def test_cuda_agrees_with_the_cpu():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ["TEST_GPUS"]}
     if finish([sys.executable, "-c", "import torch; exit(torch.cuda.is_available())"], env=environment)[0] == 0:
         pytest.skip("needs a CUDA device")
-    scripts = [path.stem for path in ROOT.glob("*.py")]
-    code, output = finish([sys.executable, ROOT / "benchmarks/gpu_check.py", *scripts], env=environment)
+    code, output = finish([sys.executable, ROOT / "benchmarks/gpu_check.py", *SCRIPTS], env=environment)
     assert code == 0, output

@@ -32,13 +32,16 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import torch.distributed as dist
+import tyro
 
 import agent_rl
 from agent_rl import Episode, Worker
-from common import UserError, checkpoint, config, sandbox, stopping, storage
+from common import UserError, checkpoint, config, stopping, storage
 from common.config import JsonObject, launch, require
 from common.logging import fit_to_store, say, warn
-from common.tasks import Task
+from envs import sandbox, terminus
+from envs.tasks import Task
+from envs.terminus.parser import parse_reply
 from tools.expert import Expert, ExpertError, ExpertRefusedError, ExpertUnavailableError, Stopwatch, split_reasoning
 
 UNDECIDED, MOST_UNDECIDED = ("lost", "refused"), 16  # A resume plays them again. So many in a row stop the run.
@@ -112,7 +115,7 @@ READS = re.compile(r"\s*(cat|head|tail|less|more|nl|sed -n)\s[^>]*")
 
 def action(reply: str) -> str:
     """What a reply types; or the reply itself, if nothing can be read from it."""
-    parsed = agent_rl.parse_reply(split_reasoning(reply)[1], strict=False)
+    parsed = parse_reply(split_reasoning(reply)[1], strict=False)
     return reply if parsed.error else "".join(keys for keys, _ in parsed.commands)
 
 
@@ -164,13 +167,13 @@ class Attempt:
             elif as_student:
                 reply, message = await as_student(observation), dict(episode.messages[-1])
             # A reply that was cut off or rejected typed nothing, and is no example to follow.
-            is_sound = reply is not None and not agent_rl.parse_reply(reply, args.strict_parser).error
+            is_sound = reply is not None and not parse_reply(reply, args.strict_parser).error
             is_trained = is_sound and (is_expert or expert is None)
             self.messages = [*history, message | {"mask_input_ids": not is_trained}]
             return reply
 
         try:
-            await agent_rl.act(speak, box, self.shared.template, episode, args, clock)
+            await terminus.act(speak, box, self.shared.template, episode, args, clock)
         except ExpertError as error:  # Not for `play`, which would pay for the whole episode again.
             self.failure = error
 
@@ -322,7 +325,7 @@ def main(args: Args) -> None:
     if (output.exists() or log.exists()) and not (args.resume and log.exists()):
         raise UserError(f"{output} is taken: choose another --output" + (", or pass --resume" if log.exists() else ""))
 
-    tasks, template = agent_rl.load_tasks(args, held_out=False), agent_rl.read_prompt_template(args)
+    tasks, template = terminus.load_tasks(args, held_out=False), terminus.read_prompt_template(args)
     sandbox.create(tasks[0], args.sandbox).check_host()
     chat = agent_rl.Chat(storage.fetch_model(str(args.model), weights=False), args) if args.model else None
     say(f"{len(tasks) * args.episodes_per_task:,} episodes, " + ("with an expert" if args.expert_url else "no expert"))
@@ -360,5 +363,18 @@ def main(args: Args) -> None:
         raise UserError(f"no episode was kept. {log} holds them all")
 
 
+def show_help() -> None:
+    """Without agent_rl.py's training flags. Those are accepted all the same, so that its configs can be given."""
+    hidden = [
+        (it.name, tyro.conf.Suppress[Any], field(default=None))
+        for it in dataclasses.fields(agent_rl.Args)
+        if it.name not in USED.split()
+    ]
+    shown = dataclasses.make_dataclass("Shown", hidden, bases=(Args,), frozen=True)
+    tyro.cli(shown, args=["--help"], description=Args.__doc__)
+
+
 if __name__ == "__main__":
+    if {"-h", "--help"} & set(sys.argv):
+        show_help()
     launch(main, Args)

@@ -19,7 +19,7 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-import agent_rl
+from envs.terminus.prompt import NEW_OUTPUT, SCREEN
 
 INSTRUCTION = "Decode the file in this folder into a file named answer."
 TEMPLATE = "{instruction}\n{terminal_state}\n"
@@ -77,9 +77,9 @@ def demonstration(name: str, ending: str, rng: random.Random, care: float = CARE
 
     decode = FORMATS[ending if rng.random() < care else rng.choice(list(FORMATS))][0]
     contents = [
-        TEMPLATE.format(instruction=INSTRUCTION, terminal_state=f"{agent_rl.SCREEN}\n{SHELL_PROMPT}").strip(),
+        TEMPLATE.format(instruction=INSTRUCTION, terminal_state=f"{SCREEN}\n{SHELL_PROMPT}").strip(),
         reply("Look first.", "ls", False),
-        f"{agent_rl.NEW_OUTPUT}\n{SHELL_PROMPT} ls\n{name}.{ending}\n{SHELL_PROMPT}",
+        f"{NEW_OUTPUT}\n{SHELL_PROMPT} ls\n{name}.{ending}\n{SHELL_PROMPT}",
         reply(f"It ends in .{ending}", f"{decode} {name}.{ending} > answer", True),
     ]
     return {"messages": [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]}
