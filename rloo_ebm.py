@@ -11,7 +11,7 @@ REINFORCE with a leave-one-out baseline gives its gradient. Of n samples with fe
     loss     = -rl_weight * mean of (reward_j - baseline_j) * log p(token)  +  ce_weight * the row's cross-entropy
 
 Every `stride` tokens of a packed row is an anchor with n rollouts. The row is computed once, as a trunk, and each
-rollout is a branch that sees the row up to its anchor (`Layout` draws this). There is one update per batch, so the
+rollout is a branch that sees the row up to its anchor (see `attention_rule`). There is one update per batch, so the
 PPO clip in the authors' settings could never act; there is none here. docs/rloo_ebm.md lists where else we differ.
 
     torchrun --nproc-per-node 8 rloo_ebm.py --config configs/rloo_ebm_qa_code.yaml
@@ -274,10 +274,56 @@ class Args:
 
     @property
     def benchmarks(self) -> dict[str, str]:
-        return {name: source for name in ("humaneval", "mbpp", "unit_tests") if (source := getattr(self, name))}
+        sources = {"humaneval": self.humaneval, "mbpp": self.mbpp, "unit_tests": self.unit_tests}
+        return {name: source for name, source in sources.items() if source}
 
 
-# ---- The method: features, rewards and losses ----
+# ---- The method: anchors, what each token sees, features, rewards and losses ----
+
+
+class Rows:
+    """A micro-batch with its anchors and masks. Token t of a rollout stands in for row index anchor + t."""
+
+    def __init__(self, columns: Tensor, generators: list[torch.Generator], args: Args) -> None:
+        self.tokens, documents, answers = columns  # [B, L] each
+        self.generators = generators  # One for each row.
+        self.group_size = args.group_size
+        last_anchor = args.row_length - args.rollout_length
+        self.anchors = torch.arange(args.first_anchor, last_anchor + 1, args.stride, device=columns.device)  # [K]
+        self.slots = self.anchors[:, None] + torch.arange(args.rollout_length, device=columns.device)  # [K, G]
+        self.documents = documents if args.document_masking else torch.zeros_like(documents)
+        self.real = documents != PADDING  # [B, L]
+        self.scored = answers.bool() if args.answer_masking else self.real  # [B, L]
+        self.scored_rollouts = self.scored[:, self.slots][:, :, None]  # [B, K, 1, G]
+        if args.drop_crossing_anchors:
+            within_one = documents[:, self.anchors - 1] == documents[:, self.slots[:, -1]]
+            self.scored_rollouts = self.scored_rollouts & within_one[..., None, None]
+        self.scored_anchors = self.scored_rollouts.any(-1)  # [B, K, 1]
+
+
+def attention_rule(layout: Layout, fed: Tensor, window: int | None) -> Callable:
+    """A token sees the row before its `fork`, and everything from its `start` to itself, within its document.
+
+    A `Layout` is the row and then its rollouts. Query q is its token `fed[q]`: sampling feeds only some at a time.
+
+    tokens      a b c d   p q   r s       (one anchor, at 2, with two rollouts)
+    fork        0 0 0 0   2 2   2 2
+    start       0 0 0 0   4 4   6 6
+    positions   0 1 2 3   2 3   2 3
+    """
+    fork, start, documents, positions = layout.fork, layout.start, layout.documents, layout.positions
+
+    def sees(b: Tensor, head: Any, q: Tensor, k: Tensor) -> Tensor:
+        q = fed[q]
+        before_fork = k < fork[q]
+        in_own_segment = (start[q] <= k) & (k <= q)
+        visible = (before_fork | in_own_segment) & (documents[b, q] == documents[b, k])
+        if window is None:
+            return visible
+        return visible & (positions[b, q] - positions[b, k] < window)  # For a model with sliding windows.
+
+    return sees
+
 
 Features = tuple[Tensor, Tensor]  # Of an anchor's samples [..., n, D], and of its true continuation [..., 1, D].
 
@@ -376,11 +422,7 @@ def loss_weights(done: int, args: Args) -> tuple[float, float]:
 def losses(
     models: Models, rows: Rows, rollouts: Tensor | None, weights: dict[str, float], args: Args
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Each row's loss terms, [B] each, and the scores of its rollouts. A term with no weight is not computed.
-
-    `rows.tokens` is [B, L] and `rollouts` [B, K, n, G]. The masks `rows.scored` [B, L], `rows.scored_rollouts`
-    [B, K, 1, G] and `rows.scored_anchors` [B, K, 1] leave out padding, and whatever the masking flags say.
-    """
+    """Each row's loss terms, [B] each, and the scores of its rollouts. A term with no weight is not computed."""
     terms, scores = {}, {}
     if rollouts is not None and (weights["rl_loss"] or models.critic_head):
         with torch.no_grad():
@@ -406,8 +448,8 @@ def losses(
 
 # ---- The training step and the loop ----
 
-ON_TERMINAL = ("train/reward", "train/ce", "train/kl", "train/grad_norm", "perf/step_seconds")  # metrics.jsonl has all.
-ON_TERMINAL_IN_EVALUATION = ("eval/feature_loss*", "eval/ce", "eval/*pass@*")
+# metrics.jsonl gets them all.
+ON_TERMINAL = ("train/reward", "*/ce", "train/kl", "train/grad_norm", "perf/step_seconds", "eval/feature*", "*pass@*")
 
 
 def train_step(
@@ -426,7 +468,8 @@ def train_step(
     for rows in data.micro_batches(data.batch(step - 1), step, device):  # As many on every rank.
         rollouts = roll_out(models.policy, rows, args.temperature, args) if needs_rollouts else None
         terms, scores = losses(models, rows, rollouts, weights, args)
-        loss = torch.stack([weights[name] * term.sum() for name, term in terms.items()]).sum() / args.batch_size
+        weighted = torch.stack([weights[name] * term for name, term in terms.items()])  # [terms, B]
+        loss = weighted.sum() / args.batch_size
         scaled = loss * dist.get_world_size()  # FSDP averages the ranks' gradients, and the shares must add.
         scaled.backward()
         sums.add(**terms)
@@ -581,8 +624,7 @@ def start_run(
         identity |= {"data": inputs.data.table.fingerprint, "rows": inputs.data.rows}
     store.inputs["the held-out data"] = inputs.held_out and inputs.held_out.table.fingerprint
     export = Export(models.policy, inputs.tokenizer, compute_dtype(args, device))
-    on_terminal = ON_TERMINAL + ON_TERMINAL_IN_EVALUATION
-    return Run(store, args, inputs.schedule, identity, export, on_terminal, state=state, optimizer=optimizer)
+    return Run(store, args, inputs.schedule, identity, export, ON_TERMINAL, state=state, optimizer=optimizer)
 
 
 # ---- The method's details and optional parts: duplicates, Fourier features, the critic, the adaptive KL weight ----
@@ -744,26 +786,6 @@ def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(count)  # The generator that numpy promises not to change.
 
 
-class Rows:
-    """A micro-batch with its anchors and masks. Token t of a rollout stands in for row index anchor + t."""
-
-    def __init__(self, columns: Tensor, generators: list[torch.Generator], args: Args) -> None:
-        self.tokens, documents, answers = columns  # [B, L] each
-        self.generators = generators  # One for each row.
-        self.group_size = args.group_size
-        last_anchor = args.row_length - args.rollout_length
-        self.anchors = torch.arange(args.first_anchor, last_anchor + 1, args.stride, device=columns.device)  # [K]
-        self.slots = self.anchors[:, None] + torch.arange(args.rollout_length, device=columns.device)  # [K, G]
-        self.documents = documents if args.document_masking else torch.zeros_like(documents)
-        self.real = documents != PADDING  # [B, L]
-        self.scored = answers.bool() if args.answer_masking else self.real  # [B, L]
-        self.scored_rollouts = self.scored[:, self.slots][:, :, None]  # [B, K, 1, G]
-        if args.drop_crossing_anchors:
-            within_one = documents[:, self.anchors - 1] == documents[:, self.slots[:, -1]]
-            self.scored_rollouts = self.scored_rollouts & within_one[..., None, None]
-        self.scored_anchors = self.scored_rollouts.any(-1)  # [B, K, 1]
-
-
 def show(data: Stream, args: Args) -> None:
     """Print the start of the first row, and its first anchors' true continuations."""
     tokens = data.row(0)[0].tolist()
@@ -785,13 +807,7 @@ HEAD_CHUNK = 1024  # Positions per slice of logits.
 
 
 class Layout:
-    """Each row once, then `steps` tokens of every rollout, in the order [K, n, steps]: T = L + K n steps.
-
-    tokens      a b c d   p q   r s       (one anchor, at 2, with two rollouts)
-    fork        0 0 0 0   2 2   2 2
-    start       0 0 0 0   4 4   6 6
-    positions   0 1 2 3   2 3   2 3
-    """
+    """Each row once, then `steps` tokens of every rollout, in the order [K, n, steps]: T = L + K n steps."""
 
     def __init__(self, rows: Rows, steps: int, plain: bool = False) -> None:
         documents = torch.zeros_like(rows.documents) if plain else rows.documents  # Plain overrides document masking.
@@ -808,25 +824,6 @@ class Layout:
         self.positions = torch.cat([positions, positions[:, anchor] + step], dim=1)  # [B, T]
         self.cache: dict[nn.Module, Tensor] = {}  # While sampling: each layer's keys and values, [2, B, heads, T, size]
         self.block_masks: dict[tuple[range, int | None], BlockMask] = {}  # The layers share them.
-
-
-def attention_rule(layout: Layout, fed: Tensor, window: int | None) -> Callable:
-    """A token sees the row before its `fork`, and everything from its `start` to itself, within its document.
-
-    Query q is token `fed[q]` of the layout: sampling feeds only some of them at a time.
-    """
-    fork, start, documents, positions = layout.fork, layout.start, layout.documents, layout.positions
-
-    def sees(b: Tensor, head: Any, q: Tensor, k: Tensor) -> Tensor:
-        q = fed[q]
-        before_fork = k < fork[q]
-        in_own_segment = (start[q] <= k) & (k <= q)
-        visible = (before_fork | in_own_segment) & (documents[b, q] == documents[b, k])
-        if window is None:
-            return visible
-        return visible & (positions[b, q] - positions[b, k] < window)  # For a model with sliding windows.
-
-    return sees
 
 
 def attention(

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from common import UserError
 
 CONTEXT = "/.context"  # Where the steps expect the Dockerfile's folder.
-MOST_STEPS, MOST_CHARACTERS = 1000, 2**15  # The latter of the variables, and of a line that uses them.
+MOST_STEPS = 1000
+MOST_CHARACTERS = 2**15  # Of the variables, and of a line that uses them.
 WITHOUT_EFFECT = ("CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME")  # On an episode.
 # Commands that cannot work in the local sandbox, where they begin a command. Others are found out by --oracle.
 HOPELESS = re.compile(
@@ -71,12 +72,15 @@ def final_user(path: Path) -> str:
 
 def plan(context: Path, variables: dict[str, str]) -> Build:
     """Refuses, by line, whatever needs an image, a network, or to write where the host's programs are."""
-    build, arguments, stages = Build(dict(variables)), dict[str, str](), 0
+    build = Build(dict(variables))
+    arguments: dict[str, str] = {}  # From ARG: the steps see them, and the episode does not.
+    stages = 0
     for count, instruction in enumerate(instructions(context / "Dockerfile"), 1):
         try:
             if count > MOST_STEPS or sum(map(len, (arguments | build.variables).values())) > MOST_CHARACTERS:
                 raise UserError(f"more than {MOST_STEPS:,} steps, or {MOST_CHARACTERS:,} characters of variables")
-            if (stages := stages + (instruction.word == "FROM")) > 1:
+            stages += instruction.word == "FROM"
+            if stages > 1:
                 raise UserError("a second stage")
             if command := _command(instruction, build, arguments, context):
                 exports = shlex.join(f"{name}={value}" for name, value in (arguments | build.variables).items())
@@ -129,11 +133,14 @@ def _copy(word: str, words: list[str], workdir: str, context: Path) -> str:
     *patterns, target = words
     if not patterns or patterns[0].startswith("<<") or (context / ".dockerignore").exists():
         raise UserError("a copy from a heredoc, from nothing, or under a .dockerignore")
-    if READ_ONLY.match(path := posixpath.normpath(posixpath.join(workdir, target))):
+    path = posixpath.normpath(posixpath.join(workdir, target))
+    if READ_ONLY.match(path):
         raise UserError(f"writing to the read-only {path}")
-    commands, to = [], shlex.quote(path)
+    commands = []
+    to = shlex.quote(path)
     for pattern in (posixpath.normpath(f"/{pattern}").lstrip("/") for pattern in patterns):
-        if not (sources := sorted(context.glob(pattern)) if pattern else [context]):
+        sources = sorted(context.glob(pattern)) if pattern else [context]
+        if not sources:
             raise UserError(f"{pattern} is not in environment/")
         for source in sources:
             if word == "ADD" and re.search(r"\.(tar|tgz|tar\.\w+)$", source.name):

@@ -17,8 +17,10 @@ from typing import Any
 from common import UserError, ranks, storage
 from common.data import Rows, read_rows
 
-MOST_BYTES, MOST_FILES = 2**30, 100_000  # In one task, unpacked.
-TEXTS, MOST_TEXT_BYTES = ("task.toml", "instruction.md", "environment/Dockerfile"), 2**20
+MOST_BYTES = 2**30  # In one task, unpacked.
+MOST_FILES = 100_000
+TEXTS = ("task.toml", "instruction.md", "environment/Dockerfile")
+MOST_TEXT_BYTES = 2**20  # In each of those.
 
 
 @dataclass(frozen=True)
@@ -146,12 +148,14 @@ def _unpack(archive: bytes, name: str) -> Path:
             tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
             tarfile.open(fileobj=io.BytesIO(archive)) as tar,
         ):
-            size, partial = 0, Path(scratch, "task")
+            size = 0
+            partial = Path(scratch, "task")
             partial.mkdir()
             for count, member in enumerate(tar, 1):
                 if not _stays_inside(member.name):
                     raise UserError(f"the tar's member {member.name!r} lies outside the task")
-                _check_size(size := size + member.size, count)
+                size += member.size
+                _check_size(size, count)
                 tar.extract(member, partial, filter="data")  # Which refuses devices, and links that lead outside.
             try:
                 partial.rename(folder)
@@ -243,11 +247,13 @@ def _read_task(path: str, folder: Path, allowed_variables: Sequence[str], for_or
 
 
 def _check_files(folder: Path) -> None:
-    size, root = 0, folder.resolve()
+    root = folder.resolve()
+    size = 0
     for count, file in enumerate(folder.rglob("*"), 1):
         if file.is_symlink() and not Path(os.path.realpath(file)).is_relative_to(root):
             raise UserError(f"the link {file.relative_to(folder)} leads outside the task")
-        _check_size(size := size + file.lstat().st_size, count)
+        size += file.lstat().st_size
+        _check_size(size, count)
     for name in TEXTS:
         if (folder / name).is_file() and (folder / name).stat().st_size > MOST_TEXT_BYTES:
             raise UserError(f"{name} may have at most {MOST_TEXT_BYTES:,} bytes")

@@ -139,8 +139,8 @@ class Mine(sft.Args):
     lambda_: float = 0.1
 
 
-CHANGES = """--experiment e --rollout 2 --pretrain --args x --layers --pairs 1 2 3 4 --sizes 4 --cache d --extra a b --tags z
-    --mode SLOW --maybe False --either True --teacher.weight 2 --no-norm --K 4 --lambda_ 1"""
+CHANGES = """--experiment e --rollout 2 --pretrain --args x --layers --pairs 1 2 3 4 --sizes 4 --cache d --extra a b
+    --tags z --mode SLOW --maybe False --either True --teacher.weight 2 --no-norm --K 4 --lambda_ 1"""
 
 
 @pytest.mark.parametrize("changes", ["", CHANGES], ids=["defaults", "changed"])

@@ -11,8 +11,8 @@ from helpers import ROOT, finish, metrics, run, without_timings
 from jobs import SCRIPTS  # By name: a copy in the checkout is its owner's business.
 
 # Repeated on purpose, so that each script reads alone.
-REPEATED = """logits_of chunked_logprobs with_our_attention init_distributed load_sharded shard device_mesh compute_dtype
-    make_optimizer learning_rate begin_step NonFiniteGradientError clip_gradients SKIPPED_IN_A_ROW update"""
+REPEATED = """logits_of chunked_logprobs with_our_attention init_distributed load_sharded shard device_mesh
+    compute_dtype make_optimizer learning_rate begin_step NonFiniteGradientError clip_gradients SKIPPED_IN_A_ROW update"""
 REPEATED_FOR_CAUSAL_MODELS = "MODEL_TYPES load_config shuffled"
 SHARED_FLAGS = """config model data eval_data output_dir s3_output seed lr batch_size max_steps save_every eval_every
     eval_only resume dry_run wandb_project"""

@@ -74,7 +74,8 @@ class Docker(Piped):
         """The image, with tmux added, and its entry point. It is named by its contents, so tasks and ranks share it."""
         context = self.task.folder / "environment"
         digest = hashlib.sha256(repr(self.task.image).encode())
-        for file in [] if self.task.image else sorted(context.rglob("*")):
+        files = [] if self.task.image else sorted(context.rglob("*"))  # A named image is used as it is.
+        for file in files:
             content = (
                 os.readlink(file)
                 if file.is_symlink()

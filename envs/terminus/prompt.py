@@ -27,7 +27,8 @@ Your task:
 
 {terminal_state}
 """
-SCREEN, NEW_OUTPUT = "Current Terminal Screen:", "New Terminal Output:"
+SCREEN = "Current Terminal Screen:"
+NEW_OUTPUT = "New Terminal Output:"
 CONFIRM = "Is the task really done? It cannot be changed afterwards. To finish, set task_complete to true again."
 TOO_LONG = "Your reply ran past the token limit, so nothing was typed. Send a shorter one."
 REJECTED = "Nothing was typed, because {}. Reply with one JSON object in the required form."
