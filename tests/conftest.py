@@ -23,6 +23,13 @@ for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3", "WANDB_A
 # The tolerances are those of fp32 on a CPU. GPU tests start processes of their own, with this value put back.
 os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+import stand_in
+
+# Before anything imports the script that a researcher's copy is to stand in for.
+ORIGINAL = stand_in.install(os.environ["TEST_MATHS_OF"]) if os.environ.get("TEST_MATHS_OF") else None
 
 import hypothesis
 import pytest
@@ -34,6 +41,16 @@ from common import UserError, sandbox, stopping, storage
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path):
+    if ORIGINAL and collection_path.match("test_*.py") and collection_path.stem not in stand_in.MATHS[ORIGINAL]:
+        return True
+    return None
+
+
+def pytest_report_header():
+    return [f"{os.environ['TEST_MATHS_OF']} stands in for {ORIGINAL}.py"] if ORIGINAL else []
 
 
 @pytest.hookimpl(wrapper=True)

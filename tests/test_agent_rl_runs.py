@@ -41,7 +41,7 @@ from transformers import AutoModelForCausalLM
 import agent_rl as rl
 from common import UserError, pretrained
 
-pytestmark = pytest.mark.usefixtures("bubblewrap")
+pytestmark = [pytest.mark.usefixtures("bubblewrap"), pytest.mark.slow]
 # A random model never solves anything, so these tasks reward by chance.
 LOTTERY = "echo 0.$RANDOM > /logs/verifier/reward.txt"
 
@@ -77,7 +77,7 @@ def trained_tasks(folder):
 def with_vllm(base, tmp_path_factory):
     """Two steps to an epoch: the first is never stale, and the second is being written when the update comes."""
     if importlib.util.find_spec("vllm") is None or "cpu" not in importlib.metadata.version("torch"):
-        pytest.skip("needs vLLM's CPU build, which `make test` installs beside a CPU build of torch")
+        pytest.skip("needs vLLM's CPU build, which `make test-slow` installs beside a CPU build of torch")
     folder = tmp_path_factory.mktemp("vllm")
     settings = base | {"data": write_tasks(folder / "tasks", 2), "output_dir": folder / "run", "engine": "vllm"}
     del settings["prompt_template"]  # Ours is longer than a block of vLLM's prefix cache.

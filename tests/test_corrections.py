@@ -34,6 +34,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+import agent_rl
 import sft
 from common import UserError
 from common.config import parse_args
@@ -41,7 +42,7 @@ from configs.demo.make_agent_rl_inputs import save_model
 from configs.demo.pipeline import served
 from tools import corrections, expert
 
-pytestmark = pytest.mark.usefixtures("bubblewrap")
+pytestmark = [pytest.mark.usefixtures("bubblewrap"), pytest.mark.slow]
 KEY = "sk-made-up-for-this-test"
 
 

@@ -8,7 +8,6 @@ from helpers import ROOT
 from jobs import SCRIPTS
 
 
-@pytest.mark.maths
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_one_step_by_hand(script):
     blocks = re.findall(r"```pycon\n(.*?)```", (ROOT / f"docs/{script}.md").read_text(), re.DOTALL)

@@ -85,6 +85,7 @@ def added_weights(folder):
     return torch.load(folder / "added_weights.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_modules_buffers_frozen_weights_two_optimizers_and_a_teacher(script, bubblewrap, tmp_path):
     two, one = tmp_path / "two", tmp_path / "one"
@@ -316,6 +317,7 @@ def failure_of(script, change, folder, **settings):
     return job.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS)
 @pytest.mark.parametrize("change", [extra_forward, no_backward])
 def test_unequal_passes_name_the_rule(change, script, bubblewrap, tmp_path):
@@ -324,6 +326,7 @@ def test_unequal_passes_name_the_rule(change, script, bubblewrap, tmp_path):
     assert lockstep.RULE_OF_PASSES in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_weight_used_outside_the_forward_names_the_rule(script, bubblewrap, tmp_path):
     assert lockstep.RULE_OF_WEIGHTS in failure_of(script, head_outside, tmp_path)
@@ -334,15 +337,17 @@ def stuck(policy, rank):
         policy.register_forward_pre_hook(lambda *unused: torch.distributed.HashStore().wait(["never"]), prepend=True)
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_comes_is_waited_for_no_longer_than_in_a_collective(tmp_path):
-    output = failure_of("sft", stuck, tmp_path, collective_timeout=3)
-    assert "rank 0 waited 3 s (--collective-timeout) for the others before a forward pass of Policy" in output
+    output = failure_of("sft", stuck, tmp_path, collective_timeout=8)
+    assert "rank 0 waited 8 s (--collective-timeout) for the others before a forward pass of Policy" in output
 
 
 def own_buffer(policy, rank):
     policy.register_buffer("seen", torch.tensor(rank))
 
 
+@pytest.mark.slow
 def test_a_buffer_that_differs_between_ranks_names_the_rule(tmp_path):
     assert "the buffer seen differs between the ranks" in failure_of("sft", own_buffer, tmp_path)
 

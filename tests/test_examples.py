@@ -19,6 +19,8 @@ from jobs import SCRIPTS, complete, tiny_run, use_the_copy_in
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+pytestmark = pytest.mark.slow
+
 MODEL = DATA / "checkpoint-v1/sft/model"
 SIZES = {"vocab_size": 260, "hidden_size": 8, "intermediate_size": 8, "head_dim": 4}
 # With the usual epsilon, Adam would turn rounding noise in a gradient near zero into a whole step.

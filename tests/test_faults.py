@@ -39,6 +39,8 @@ from common import UserError, sandbox, stopping, storage
 from common.logging import Logger
 from common.mirror import WORD, Mirror
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, bubblewrap):

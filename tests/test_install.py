@@ -12,6 +12,8 @@ from helpers import DATA, ROOT, arguments, finish, metrics, torchrun_command
 import sft
 from common import UserError, presets
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):

@@ -15,6 +15,8 @@ import pytest
 from helpers import column, metrics
 from jobs import SCRIPTS, STEPS, Job, assert_as_if_unbroken, complete, tiny_run
 
+pytestmark = pytest.mark.slow
+
 KILLS = int(os.environ.get("KILLS", 5))
 # What a rank is about to do, from Python's audit events, and about how often it does that in one step. Chance alone
 # would hardly ever hit a prune.

@@ -67,6 +67,7 @@ def test_the_comparison_notices_a_break(now, is_kept):
             assert_still_callable(["a", "b=1"], now, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_copy_of_the_released_script_runs_and_logs_what_today_s_does(script, bubblewrap, tmp_path):
     with tarfile.open(RELEASE / "scripts.tar.gz") as archive:

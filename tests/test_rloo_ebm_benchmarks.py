@@ -157,10 +157,11 @@ def test_benchmarks_through_transformers(taught, tmp_path):
     assert_it_learnt_one_problem(tmp_path)
 
 
+@pytest.mark.slow
 def test_benchmarks_through_vllm_on_two_ranks(taught, tmp_path):
     """The driver also compares vLLM's log-probs with the trainer's after each weight sync."""
     if importlib.util.find_spec("vllm") is None or "cpu" not in importlib.metadata.version("torch"):
-        pytest.skip("needs vLLM's CPU build, which `make test` installs beside a CPU build of torch")
+        pytest.skip("needs vLLM's CPU build, which `make test-slow` installs beside a CPU build of torch")
     settings = taught | {"engine": "vllm", "output_dir": tmp_path}
     code, output = finish(torchrun_command(2, ROOT / "tests/vllm_parity.py", *flags(**settings)))
     assert code == 0, output

@@ -156,6 +156,7 @@ def models(base_model, device):
     return ebm.Models(base_model, base_model, settings({}), device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", VECTORS["model"]["cases"])
 def test_smollm2(case, models):
     source, rollouts = VECTORS["model"], tensor([case["samples"]])

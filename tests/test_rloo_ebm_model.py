@@ -76,6 +76,7 @@ def test_any_shape_equals_ordinary_forwards(shape):
         torch.testing.assert_close(feature, joined / joined.norm(), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_compiled_flex_attention_equals_the_slices():
     """The CUDA path. On a CPU only its forward exists."""

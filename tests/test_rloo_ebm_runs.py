@@ -25,6 +25,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import rloo_ebm as ebm
 from common import UserError
 
+pytestmark = pytest.mark.slow
+
 # Every optional part at once.
 EVERYTHING = {"document_masking": True, "answer_masking": True, "pooling": "mean_pooling", "rff_features": 64}
 EVERYTHING |= {"kl_weight": 0.1, "kl_target": 0.01, "kl_horizon": 20, "ce_horizon": 3, "rl_start": 1, "top_p": 0.9}

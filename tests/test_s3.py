@@ -27,6 +27,8 @@ from helpers import (
 from common import UserError, storage
 from common.data import read_rows
 
+pytestmark = pytest.mark.slow
+
 UNEVEN = CASES / "uneven_lengths.jsonl"
 SETTINGS = {"model": "s3://test/tiny/", "data": "s3://test/data", "batch_size": 2, "epochs": 2, "lr": 3e-3}
 SETTINGS |= {"save_every": 2, "resume": True}

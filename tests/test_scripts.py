@@ -3,6 +3,8 @@
 import ast
 import dataclasses
 import importlib
+import os
+import re
 import shutil
 import sys
 
@@ -12,7 +14,8 @@ from jobs import SCRIPTS  # By name: a copy in the checkout is its owner's busin
 
 # Repeated on purpose, so that each script reads alone.
 REPEATED = """logits_of chunked_logprobs with_our_attention init_distributed load_sharded shard device_mesh
-    compute_dtype make_optimizer learning_rate begin_step NonFiniteGradientError clip_gradients SKIPPED_IN_A_ROW update"""
+    compute_dtype make_optimizer learning_rate begin_step NonFiniteGradientError clip_gradients
+    SKIPPED_IN_A_ROW update"""
 REPEATED_FOR_CAUSAL_MODELS = "MODEL_TYPES load_config shuffled"
 SHARED_FLAGS = """config model data eval_data output_dir s3_output seed lr batch_size max_steps save_every eval_every
     eval_only resume dry_run wandb_project"""
@@ -24,7 +27,7 @@ def definitions(script):
         (ast.unparse(n.targets[0]) if isinstance(n, ast.Assign) else getattr(n, "name", ""), n)
         for n in ast.parse(source).body
     )
-    return {name: ast.get_source_segment(source, node) for name, node in named}
+    return {name: source.splitlines()[node.lineno - 1 : node.end_lineno] for name, node in named}
 
 
 @pytest.mark.parametrize(
@@ -119,3 +122,14 @@ def test_format_version_1_resumes(script, tmp_path, monkeypatch):
     assert after[:2] == before[:2]  # Kept, timings and all, and not computed again.
     for ours, theirs in zip(without_timings(after), without_timings(before), strict=True):
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=0, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_the_maths_tests_run_against_a_copy_and_notice_its_mistake(tmp_path):
+    source = (ROOT / "agent_rl.py").read_text()
+    (tmp_path / "mine.py").write_text(source.replace("/ (len(valid) - 1)", "/ len(valid)"))
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
+    command = [sys.executable, "-m", "pytest", "-k", "advantages or capacity", "--basetemp", tmp_path / "temp"]
+    code, output = finish(command, cwd=ROOT, env=variables | {"TEST_MATHS_OF": str(tmp_path / "mine.py")})
+    assert (code, "stands in for agent_rl.py" in output) == (1, True), output
+    assert set(re.findall(r"^FAILED \S+::(\w+)", output, re.MULTILINE)) == {"test_advantages"}

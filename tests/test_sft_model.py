@@ -85,6 +85,7 @@ def test_any_layout_equals_its_separate_sequences(seed, shapes):
     torch.testing.assert_close(ours, one_at_a_time(tiny_model(**settings), conversations), rtol=0, atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 7])
 @torch.no_grad()
 def test_compiled_flex_attention_equals_the_slices(window):
@@ -146,6 +147,7 @@ def test_missing_and_surplus_weights_are_errors(name, device, tmp_path):
         sft.load_sharded(tmp_path, sft.Policy, ARGS, device)
 
 
+@pytest.mark.slow
 def test_compiling_changes_nothing_and_happens_once_for_all_lengths(tmp_path, device):
     save_tiny_model(tmp_path, vocab_size=VOCABULARY)
     plain, fast = (sft.load_sharded(tmp_path, sft.Policy, replace(ARGS, compile=on), device) for on in (False, True))

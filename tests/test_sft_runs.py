@@ -38,6 +38,8 @@ import sft
 from common import UserError, checkpoint, pretrained
 from common.config import due_steps
 
+pytestmark = pytest.mark.slow
+
 UNEVEN = CASES / "uneven_lengths.jsonl"
 
 

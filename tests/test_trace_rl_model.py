@@ -320,6 +320,7 @@ def test_no_square_mask_is_built(policy):
     assert largest.elements < len(layout.tokens) ** 2 / 20
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_compiled_flex_attention_equals_the_slices():
     """The CUDA path. On a CPU only its forward exists."""

@@ -28,6 +28,8 @@ from safetensors.torch import load_file, save_file
 import trace_rl as trace
 from common import UserError
 
+pytestmark = pytest.mark.slow
+
 VARIANTS = {
     "trace": {},
     "coupled": {"method": "coupled", "train_block_size": 8, "update_epochs": 2, "kl_estimator": "k1"},

@@ -1,9 +1,16 @@
-"""Runs untrusted programs: one command in a fresh sandbox (`run`), or many in one that lasts (`create`).
+"""Runs untrusted programs: one in a fresh sandbox (`run`, `run_tests`), or many in one that lasts (`create`).
 
 Under bubblewrap a program has no network, no environment, and of the host's files only /usr, read-only. The kernel is
 shared with the host, so this protects against accidents, not against an attack on the kernel.
 """
 
+import json
+import re
+import secrets
+import shutil
+from collections.abc import Sequence
+
+from common import UserError
 from envs.errors import (
     AgentEnvironmentTimeoutError,
     EnvironmentBuildError,
@@ -14,12 +21,54 @@ from envs.errors import (
     SandboxKilledError,
 )
 from envs.sandbox.base import CONTROL, INSTALL_TMUX, OUTPUT_BYTES, Sandbox, last_words
-from envs.sandbox.command import NOBODY, PYTHON, TEST_RUNNER, Limits, Outcome, check, default_workers, run, run_tests
+from envs.sandbox.command import NOBODY, Limits, Outcome, default_workers, run
 from envs.sandbox.docker import Docker
 from envs.sandbox.harbor import Harbor
 from envs.sandbox.local import Local
 from envs.sandbox.piped import SERVER
 from envs.tasks import Task
+
+PYTHON = "/usr/bin/python3"  # The system's: the trainer's own environment is not visible inside.
+# A pass is reported with a word that the program is not given, so neither printing nor exiting early will do.
+TEST_RUNNER = """
+import json, os, sys, traceback
+program, tests, word = json.load(sys.stdin)
+scope = vars(sys.modules.setdefault("program", type(sys)("program")))
+exec(program, scope)
+for test in tests:
+    try:
+        exec(test, scope)
+    except BaseException as error:
+        sys.stderr.writelines(traceback.format_exception_only(error))
+        os.write(2, f"{word}0".encode())
+    else:
+        os.write(2, f"{word}1".encode())
+os._exit(0)
+"""
+
+
+def check() -> None:
+    """Refuse, with the remedy, unless a Python program can be run in the sandbox."""
+    if shutil.which("bwrap") is None:
+        raise UserError("running a model's programs needs bubblewrap: sudo apt-get install bubblewrap python3")
+    outcome = run([PYTHON, "-c", "print('ready')"], limits=Limits(seconds=60))
+    if outcome.stdout != b"ready\n":
+        raise UserError(
+            f"the sandbox does not start: {outcome.stderr.decode(errors='replace').strip()}\n"
+            f"It needs bubblewrap 0.8 or later, {PYTHON}, prlimit, and permission to make user namespaces, which "
+            "containers and some distributions withhold (see the sysctls user.max_user_namespaces and "
+            "kernel.apparmor_restrict_unprivileged_userns)."
+        )
+
+
+def run_tests(program: str, tests: Sequence[str], seconds: float) -> tuple[list[bool], str]:
+    """Run a Python program, then each test in its namespace. Returns which passed, and a note on any failure."""
+    word = secrets.token_hex()
+    outcome = run([PYTHON, "-c", TEST_RUNNER], json.dumps([program, tests, word]).encode(), Limits(seconds))
+    errors = outcome.stderr.decode(errors="replace")
+    passed = [result == "1" for result in re.findall(f"{word}([01])", errors)]
+    note = f"{outcome.stopped_by} limit" if outcome.stopped_by else re.sub(f"{word}[01]", "", errors)[-200:]
+    return (passed + [False] * len(tests))[: len(tests)], note  # A test that was never reached has failed.
 
 
 def create(task: Task, kind: str, patience: float = 60) -> Sandbox:

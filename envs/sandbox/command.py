@@ -1,10 +1,7 @@
 """One command in a fresh bubblewrap sandbox, with limits on its time, memory, processes and output."""
 
 import contextlib
-import json
 import os
-import re
-import secrets
 import selectors
 import shutil
 import signal
@@ -15,26 +12,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Literal, cast
 
-from common import UserError, ranks
+from common import ranks
 
-PYTHON = "/usr/bin/python3"  # The system's: the trainer's own environment is not visible inside.
 NOBODY = 65534
-# A pass is reported with a word that the program is not given, so neither printing nor exiting early will do.
-TEST_RUNNER = """
-import json, os, sys, traceback
-program, tests, word = json.load(sys.stdin)
-scope = vars(sys.modules.setdefault("program", type(sys)("program")))
-exec(program, scope)
-for test in tests:
-    try:
-        exec(test, scope)
-    except BaseException as error:
-        sys.stderr.writelines(traceback.format_exception_only(error))
-        os.write(2, f"{word}0".encode())
-    else:
-        os.write(2, f"{word}1".encode())
-os._exit(0)
-"""
 
 
 @dataclass(frozen=True)
@@ -52,20 +32,6 @@ class Outcome:
     stdout: bytes
     stderr: bytes
     stopped_by: Literal["time", "output"] | None = None
-
-
-def check() -> None:
-    """Refuse, with the remedy, unless a Python program can be run in the sandbox."""
-    if shutil.which("bwrap") is None:
-        raise UserError("running a model's programs needs bubblewrap: sudo apt-get install bubblewrap python3")
-    outcome = run([PYTHON, "-c", "print('ready')"], limits=Limits(seconds=60))
-    if outcome.stdout != b"ready\n":
-        raise UserError(
-            f"the sandbox does not start: {outcome.stderr.decode(errors='replace').strip()}\n"
-            f"It needs bubblewrap 0.8 or later, {PYTHON}, prlimit, and permission to make user namespaces, which "
-            "containers and some distributions withhold (see the sysctls user.max_user_namespaces and "
-            "kernel.apparmor_restrict_unprivileged_userns)."
-        )
 
 
 def run(
@@ -94,16 +60,6 @@ def _run_once(command: Sequence[str], stdin: bytes, limits: Limits, files: dict[
             return _communicate(process, stdin, limits)
         finally:
             process.kill()  # This ends the sandbox's process namespace, and everything in it.
-
-
-def run_tests(program: str, tests: Sequence[str], seconds: float) -> tuple[list[bool], str]:
-    """Run a Python program, then each test in its namespace. Returns which passed, and a note on any failure."""
-    word = secrets.token_hex()
-    outcome = run([PYTHON, "-c", TEST_RUNNER], json.dumps([program, tests, word]).encode(), Limits(seconds))
-    errors = outcome.stderr.decode(errors="replace")
-    passed = [result == "1" for result in re.findall(f"{word}([01])", errors)]
-    note = f"{outcome.stopped_by} limit" if outcome.stopped_by else re.sub(f"{word}[01]", "", errors)[-200:]
-    return (passed + [False] * len(tests))[: len(tests)], note  # A test that was never reached has failed.
 
 
 def default_workers() -> int:

@@ -4,10 +4,10 @@ import shlex
 from typing import ClassVar
 
 from common import UserError
-from envs import dockerfile, tasks
+from envs import dockerfile, sandbox, tasks
 from envs.errors import EnvironmentBuildError
 from envs.sandbox.base import CONTROL, last_words
-from envs.sandbox.command import Limits, check, isolation, run
+from envs.sandbox.command import Limits, isolation, run
 from envs.sandbox.piped import Piped
 
 
@@ -20,7 +20,7 @@ class Local(Piped):
         echo "PS1='\u@\h:\w# '" >/etc/profile"""
 
     def check_host(self) -> None:
-        check()
+        sandbox.check()
         if run(["sh", "-c", "command -v tmux"], limits=Limits(seconds=60)).exit_code != 0:
             raise UserError("the local sandbox needs tmux in /usr/bin: sudo apt-get install tmux")
 
