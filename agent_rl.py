@@ -295,7 +295,8 @@ class Args:
 
 def make_environment(args: Args) -> Environment:
     """Where episodes are played and graded. envs/interface.py says what another must offer."""
-    return terminus.Terminus(args, is_graded_anyway=functools.partial(passes_through, args=args))
+    is_graded_anyway = functools.partial(passes_through, args=args)  # For errors whose treatment is passthrough.
+    return terminus.Terminus(args, is_graded_anyway)
 
 
 @dataclass
@@ -346,7 +347,7 @@ def leave_one_out_advantages(rewards: list[float | None], fewest: int) -> list[f
 
 def set_advantages(groups: list[Group], step: int, args: Args) -> None:
     for group in groups:
-        rewards = [episode.reward for episode in group]  # Shape them here: the logged success reads `episode.reward`.
+        rewards = [episode.reward for episode in group]  # A penalty added here leaves the logged rewards as they are.
         advantages = leave_one_out_advantages(rewards, args.min_group_size)
         if args.shuffle_rewards:
             advantages = np.random.default_rng([args.seed, step, group[0].task]).permutation(advantages).tolist()
@@ -362,13 +363,14 @@ def has_gradient(episode: Episode) -> bool:
 def policy_losses(logprobs: Tensor, sampler: Tensor, advantages: Tensor, args: Args) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether a clip took its gradient away. [N] each."""
     ratio = (logprobs - sampler).clamp(-20, 20).exp()  # p / p_sampler
-    log_p = logprobs - logprobs.detach() + 1  # Plus a constant, so that train/loss is minus the weighted advantage.
+    # This has the gradient of log p and the value 1, so that train/loss reads as minus the weighted advantage.
+    like_log_p = logprobs - logprobs.detach() + 1
     none_clipped = torch.zeros_like(logprobs, dtype=torch.bool)
     if args.correction == "tis":
         weight = ratio.detach().clamp(max=args.tis_cap)
-        return -weight * advantages * log_p, none_clipped
+        return -weight * advantages * like_log_p, none_clipped
     if args.correction == "none":
-        return -advantages * log_p, none_clipped
+        return -advantages * like_log_p, none_clipped
 
     low = 1 - args.clip_epsilon
     high = 1 + (args.clip_epsilon if args.clip_epsilon_high is None else args.clip_epsilon_high)
@@ -388,9 +390,10 @@ def loss_weights(lengths: list[int], reduction: str) -> list[float]:  # [B G] ->
 
 
 def capacity(step: int, accepted: int, running: int, args: Args) -> int:
-    """Groups that may start during `step`, with `accepted` finished so far: no more than step + S will train on."""
-    most = args.max_groups or (args.max_staleness + 1) * args.batch_size
-    return min(most - running, (args.max_staleness + step) * args.batch_size - accepted - running)
+    """How many more groups may start during `step`, when `accepted` have finished since the run began."""
+    most_running = args.max_groups or (args.max_staleness + 1) * args.batch_size
+    most_started = (step + args.max_staleness) * args.batch_size  # All that is trained on until S steps from now.
+    return min(most_running - running, most_started - accepted - running)
 
 
 # ---- The training step and the loop ----
@@ -436,7 +439,7 @@ def train_step(
 ) -> tuple[dict[str, float], int]:
     """Learn from B groups, which only rank 0 has; elsewhere `groups` is empty. Also returns the positions computed."""
     set_advantages(groups, step, args)
-    share = scatter(share_among_ranks(groups, args))
+    share = scatter(share_among_ranks(groups, args))  # The episodes that `has_gradient`, with their `loss_weights`.
     learnt, computed = learn(policy, optimizer, share, args, device)
     return prefixed("train", summary(groups) | learnt | staleness(groups, step, args)), computed
 
@@ -572,7 +575,7 @@ def count_steps(chat: Chat, tasks: dict[str, list[Task]], args: Args) -> int:
             raise UserError(f"{task.path}: its first prompt has {length:,} tokens; --max-length is {chat.max_length}")
 
     prompt = chat.opening((tasks["train"] or tasks["eval"])[0])
-    say(f"--- the first prompt, of {len(prompt)} tokens before the screen ---")
+    say(f"--- the first prompt, of {len(prompt)} tokens so far as it is known ---")
     show_example(f"{chat.tokenizer.decode(prompt)}⟦…⟧")
     engine = "vLLM" if uses_vllm(args) else "transformers"
     say(f"{total} steps, {steps_per_epoch} to an epoch, which leaves out {left_out} tasks; sampling with {engine}")

@@ -10,6 +10,9 @@ REINFORCE with a leave-one-out baseline gives its gradient. Of n samples with fe
     reward_j = alpha * 2 cos(f_j, g)  -  beta * 2 * mean over l != j of f_j . f_l        (alignment - diversity)
     loss     = -rl_weight * mean of (reward_j - baseline_j) * log p(token)  +  ce_weight * the row's cross-entropy
 
+That is exact for unit features and alpha = beta. The defaults are the paper's recipe, which departs from it: beta is
+halved, and each anchor's features are whitened first.
+
 Every `stride` tokens of a packed row is an anchor with n rollouts. The row is computed once, as a trunk, and each
 rollout is a branch that sees the row up to its anchor (see `attention_rule`). There is one update per batch, so the
 PPO clip in the authors' settings could never act; there is none here. docs/rloo_ebm.md lists where else we differ.
@@ -32,6 +35,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy as shallow_copy
 from copy import deepcopy
 from dataclasses import dataclass
 from datetime import timedelta
@@ -113,7 +117,7 @@ class Args:
     alignment_weight: float = 1.0
     """alpha."""
     diversity_weight: float = 0.5
-    """beta. Without whitening, alpha = beta gives the objective's exact gradient."""
+    """beta. Without whitening and with last_token pooling, alpha = beta gives the objective's exact gradient."""
     shuffle_rewards: bool = False
     """A control that should not learn: deal each anchor's advantages to its samples at random."""
 
@@ -282,7 +286,11 @@ class Args:
 
 
 class Rows:
-    """A micro-batch with its anchors and masks. Token t of a rollout stands in for row index anchor + t."""
+    """A micro-batch with its anchors and masks. `columns` gives each token's id, example number and answer flag.
+
+    An anchor is the index at which its rollouts begin, and its `slots` are the row's tokens that theirs stand in for:
+    the true continuation. A rollout's token is scored if its slot is, and an anchor if any of its slots is.
+    """
 
     def __init__(self, columns: Tensor, generators: list[torch.Generator], args: Args) -> None:
         self.tokens, documents, answers = columns  # [B, L] each
@@ -342,11 +350,11 @@ def pool(hidden: Tensor, scored: Tensor, pooling: str) -> Tensor:  # [..., G, wi
 
 
 def whiten(samples: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:  # [..., n, D], [..., 1, D] -> 2 x [..., n, D]
-    """With X = U S V', apply W = U S^-1 U' across the samples. It mixes samples, so it only rescales the target."""
+    """With X = U S V', apply W = U S^-1 U' across the samples. W sees the target as n equal rows, so it rescales it."""
     precise = samples.double()  # The Gram matrix squares the cut-off on S, 1e-5, to below what fp32 can tell.
     squares, u = torch.linalg.eigh(precise @ precise.mT)
     inverse = torch.where(squares > 1e-10 * squares[..., -1:], squares.rsqrt(), 0)
-    w = u * inverse[..., None, :] @ u.mT  # [..., n, n]
+    w = (u * inverse[..., None, :]) @ u.mT  # [..., n, n]
     return (w @ precise).float(), w.sum(-1, keepdim=True).float() * target
 
 
@@ -360,8 +368,8 @@ def alignment_and_diversity(samples: Tensor, target: Tensor) -> tuple[Tensor, Te
 def leave_one_out_baseline(own: Tensor, diversity: Tensor) -> Tensor:  # [..., n], [..., n] -> [..., n]
     """The baseline for rewards `own - diversity`, made without sample j.
 
-    Every other sample's diversity holds a pair with j. Those pairs add up to j's own diversity, so that is taken out
-    twice, leaving n - 2 terms' worth. The usual mean of the others' rewards would shrink beta by (n - 2) / (n - 1).
+    The sum of all diversities counts each pair with j twice: in j's own, and in its partner's. Without those, each of
+    the others has n - 2 partners. The usual mean of the others' rewards would shrink beta by (n - 2) / (n - 1).
     """
     n = own.size(-1)
     others_own = (own.sum(-1, keepdim=True) - own) / (n - 1)
@@ -375,7 +383,7 @@ def score_rollouts(
     pooled: Features, rows: Rows, rollouts: Tensor, head: nn.Module | None, args: Args
 ) -> dict[str, Tensor]:
     """Each sample's reward, its parts and its advantage, [B, K, n] each. All but the last are logged."""
-    samples, target = matched_features(pooled, rows, rollouts, args)  # By default, `pooled` but for rounding.
+    samples, target = matched_features(pooled, rows, rollouts, args)  # With any Fourier features applied.
     if args.whiten:
         samples, target = whiten(samples, target)
     alignment, diversity = alignment_and_diversity(samples, target)
@@ -433,16 +441,18 @@ def losses(
 
     to_score = rollouts if weights["rl_loss"] or weights["kl"] else None
     score_rows = weights["ce"] > 0 or to_score is None  # Even a step with no weighted term needs a backward pass.
+    # One forward gives both: [B, L - 1] at temperature 1, and [B, K, n, G] at the sampling temperature.
     row_logprobs, rollout_logprobs = models.policy(rows, to_score, args.temperature, score_rows)
     if score_rows:
-        terms["ce"] = row_mean(-row_logprobs, rows.scored[:, 1:])  # [B, L - 1]: nothing predicts the first token.
+        terms["ce"] = row_mean(-row_logprobs, rows.scored[:, 1:])  # Nothing predicts the first token.
     if weights["rl_loss"]:
         terms["rl_loss"] = policy_loss(rollout_logprobs, scores["advantage"], rows.scored_rollouts)
     if models.reference:
         with torch.no_grad():
             _, reference_logprobs = models.reference(rows, rollouts, args.temperature, score_rows=False)
         kl = kl_estimate(rollout_logprobs, reference_logprobs, args.kl_estimator)
-        terms["kl"] = row_mean(kl, rows.real[:, rows.slots[:, None]])  # Whatever the masking flags say.
+        is_real = rows.real[:, rows.slots[:, None]]  # [B, K, 1, G]. This term ignores the masking flags.
+        terms["kl"] = row_mean(kl, is_real)
     return terms, scores
 
 
@@ -485,7 +495,8 @@ def train_step(
     if not outcome["skipped"]:
         adapt_critic_and_kl(models, means, args)
 
-    mean_loss = sum(weight * means.get(name, 0) for name, weight in weights.items() if name != "critic_loss")
+    policy_terms = [name for name in weights if name in means and name != "critic_loss"]
+    mean_loss = sum(weights[name] * means[name] for name in policy_terms)
     metrics = {"loss": mean_loss, **outcome, "lr": optimizer.param_groups[0]["lr"], **means}
     metrics |= {"rl_weight": rl_weight, "ce_weight": ce_weight, "kl_weight": kl_weight}
     return prefixed("train", metrics) | performance(began, computed, device), shown
@@ -1063,15 +1074,14 @@ class Models(nn.Module):
 
     def changing(self) -> nn.Module:
         """What a checkpoint must hold: all but the frozen networks, which are read from their folders again."""
-        names = ["policy", "kl_scale", "head", "critic_head"]
+        parts = dict(self.named_children())
+        networks = {name: part for name, part in parts.items() if isinstance(part, Network)}
+        frozen = {name for name, part in networks.items() if not any(it.requires_grad for it in part.parameters())}
         if self.critic_backbone:
-            names += ["features", "critic_backbone"]
-        for name, part in self.named_children():  # And any other part that learns.
-            if any(parameter.requires_grad for parameter in part.parameters()):
-                names.append(name)
-        state = nn.Module()
-        for name in names:
-            setattr(state, name, getattr(self, name))
+            frozen.discard("features")  # It is then a moving average.
+        order = dict.fromkeys(["policy", "head", "critic_head", *parts])  # Checkpoints list them so.
+        state = shallow_copy(self)  # It shares this module's own parameters and buffers, such as `kl_scale`.
+        state._modules = {name: parts[name] for name in order if name in parts and name not in frozen}
         return state
 
     def critic(self) -> Iterator[tuple[nn.Parameter, nn.Parameter]]:

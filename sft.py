@@ -245,7 +245,8 @@ def trunk_and_branches(sequences: Iterable[tuple[np.ndarray, np.ndarray]]) -> Ex
         start += len(own)
     if not segments:
         return None
-    return Example(*(np.concatenate(parts) for parts in zip(*segments, strict=True)))  # Field by field.
+    by_field = zip(*segments, strict=True)
+    return Example(*(np.concatenate(parts) for parts in by_field))
 
 
 def common_prefix(first: np.ndarray | str, second: np.ndarray | str) -> int:
@@ -286,9 +287,10 @@ class Policy(nn.Module):
         self.compiles_head = False  # `load_sharded` turns it on under --compile.
 
     def forward(self, layout: Layout) -> Tensor:  # -> [N] log-probs of the trained tokens
-        tokens, positions, predict_from, labels = layout.own_part()
+        tokens, positions, predict_from, labels = layout.own_part()  # All of it, unless under --context-parallel.
         output = self.lm.model(input_ids=tokens[None], position_ids=positions[None], layout=layout, use_cache=False)
         hidden = output.last_hidden_state[0, predict_from]  # [N, width]
+        # The log-softmax of logits_of(self.lm, hidden) at the labels, without holding all [N, V] logits at once.
         logprobs = chunked_logprobs(self.lm, hidden, labels[:, None], compile=self.compiles_head)
         return logprobs[:, 0].clone()  # FSDP warns of outputs that are views.
 
@@ -311,7 +313,7 @@ def train_step(
     args: Args,
     device: torch.device,
 ) -> dict[str, float]:
-    """One update from one global batch. Every rank makes the same number of passes; an idle one gets a FILLER."""
+    """One update from one global batch. Every rank makes the same number of passes; an idle one trains no token."""
     began = time.perf_counter()
     step_tokens = data.trained_tokens(batch)  # Over all ranks.
     sums = lockstep.Sums()

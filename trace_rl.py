@@ -6,7 +6,8 @@ very state. With A a response's reward, standardised among its task's responses,
 
     loss = sum over tokens of  -min(rho A, clip(rho, 1 - eps, 1 + eps) A)  +  beta * KL(p, p_old)
 
-p_old is the policy that sampled. An update's sum is divided by its responses x --max-new-tokens.
+p_old is the policy that sampled. An update's sum is divided by its responses x --max-new-tokens. A task is left out if
+its rewards are all equal or, for math, if their mean is outside 0.2 to 0.8.
 
 A whole trace is scored in one forward: the clean text once, as a trunk, and then each block as it stood at each step,
 as a branch that sees itself and the clean blocks before it.
@@ -126,7 +127,7 @@ class Args:
     train_block_size: int | None = None
     """Block size for training, to adapt a model to larger blocks. Default: --block-size."""
     scored_end_tokens: int | None = 1
-    """Padding tokens scored in each response; None for all. In SDAR, EOS is one, so 0 never trains it."""
+    """How many of a response's padding tokens are scored; None for all. SDAR pads with EOS, so 0 never trains EOS."""
     min_mask_rate: float = 0.5
     """random_masking and coupled draw each block's masking rate between this ..."""
     max_mask_rate: float = 0.5
@@ -279,7 +280,8 @@ def to_reveal(
 
 def rounds(steps: np.ndarray, shrink: int) -> np.ndarray:  # [B] -> [B]
     """A round is `shrink` of a block's distinct steps, numbered from 0. Prompt tokens come before all: -1."""
-    return np.where(steps > 0, np.unique(steps[steps > 0]).searchsorted(steps) // shrink, -1)
+    distinct = np.unique(steps[steps > 0])
+    return np.where(steps > 0, distinct.searchsorted(steps) // shrink, -1)
 
 
 class State(NamedTuple):
@@ -337,7 +339,8 @@ def lay_out(response: Response, model: Diffusion, args: Args, rng: np.random.Ran
                 tokens += np.where(state.masked, model.mask, text[block]).tolist()
                 positions += block.tolist()
                 is_scored += (state.scored & may_score[block]).tolist()
-    clean = positions[-size] if positions else 0  # Up to the last scored block, which no state sees clean.
+    # The clean text ends where the last state's block begins: no state sees that block, or a later one, clean.
+    clean = positions[-size] if positions else 0
     scored = np.flatnonzero(is_scored)
     return Trace(
         tokens=np.array([*text[:clean], *tokens], int),
@@ -364,8 +367,8 @@ def attention_rule(trunk: Tensor, fork: Tensor, block_size: int) -> Callable:
 
 
 def training_reward(task_score: float, response: Response, task: Task, args: Args) -> float:
-    """From the grader's score, 0 to 1. Evaluations and accuracy use the score itself."""
-    ran_out_of_room = response.length >= args.max_new_tokens - 5
+    """From the grader's score, 0 to 1. Evaluations and accuracy use the score. `group_advantages` filters on this."""
+    ran_out_of_room = response.length >= args.max_new_tokens - 5  # The margin is the authors'.
     return 0.0 if task["kind"] == "math" and ran_out_of_room else task_score
 
 
@@ -420,7 +423,7 @@ def learn(
         for index, batch in enumerate(current.micro_batches):  # As many on every rank.
             policy.set_requires_all_reduce(batch is current.micro_batches[-1])  # HSDP's replicas talk once an update.
             logprobs = logprobs_of(batch)
-            if index == len(current.old_logprobs):
+            if index == len(current.old_logprobs):  # Not known yet: this is the first update, in its first epoch.
                 current.old_logprobs.append(logprobs.detach())
             old = current.old_logprobs[index]
             losses = token_losses(logprobs, old, batch.advantages.to(device), args) if is_rl else -logprobs
@@ -470,7 +473,7 @@ def train_step(
         metrics |= learnt
         computed += computed_in_training
     else:
-        warn(f"step {step} trains nothing: every group's rewards were alike, or for math too nearly so")
+        warn(f"step {step} trains nothing: each group's rewards were equal, or for math had a mean outside 0.2 to 0.8")
     metrics["lr"] = optimizer.param_groups[0]["lr"]
     return prefixed("train", metrics) | performance(began, computed, device), shown
 

@@ -5,6 +5,7 @@ the wrong collective. Before each pass and each update the ranks therefore tell 
 """
 
 import time
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Iterable
@@ -32,7 +33,8 @@ RULE_OF_MODULES = (
 )
 
 _timeout_seconds = 600.0  # That of the collectives which a check-in comes before. `watch` sets it.
-_roots = Counter[str]()  # Those watched so far, by class: a policy and its reference need different names.
+_count = Counter[str]()  # Of the roots so far, by class: a policy and its reference need different names.
+ROOTS = weakref.WeakKeyDictionary[nn.Module, str]()  # Those that are watched, with their names.
 
 
 def watch(root: Any, timeout_seconds: float) -> None:
@@ -40,8 +42,8 @@ def watch(root: Any, timeout_seconds: float) -> None:
     global _timeout_seconds
     _timeout_seconds = timeout_seconds
     kind = type(root).__name__.removeprefix("FSDP")
-    _roots[kind] += 1
-    name = kind if _roots[kind] == 1 else f"{kind} number {_roots[kind]}"
+    _count[kind] += 1
+    name = ROOTS[root] = kind if _count[kind] == 1 else f"{kind} number {_count[kind]}"
 
     def before_forward(module: nn.Module, inputs: Any) -> None:
         check_in(f"a forward pass of {name}")
@@ -54,10 +56,16 @@ def watch(root: Any, timeout_seconds: float) -> None:
         if outputs:
             torch.autograd.graph.register_multi_grad_hook(outputs, before_backward, mode="any")
 
-    def release_weights(module: nn.Module, inputs: Any, output: Any) -> None:
+    def release_weights(module: Any, inputs: Any, output: Any) -> None:
         if not torch.is_grad_enabled():
-            root.reshard()
+            module.reshard()
 
+    def refuse_gradient(gradient: Tensor) -> None:  # FSDP sets a shard's gradient itself, and averages only its own.
+        raise UserError(f"the loss uses a weight of {name} outside its forward pass. {RULE_OF_WEIGHTS}")
+
+    for shard in root.parameters():
+        if shard.requires_grad:
+            shard.register_hook(refuse_gradient)
     root.register_forward_pre_hook(before_forward, prepend=True)  # These two come before FSDP's own hooks, ...
     root.register_forward_hook(await_backward, prepend=True)
     root.register_forward_hook(release_weights)  # ... and this one after.
@@ -99,6 +107,8 @@ class Sums:
     def add(self, **values: Tensor | float) -> None:
         """A tensor counts as the sum of its elements."""
         for name, value in values.items():
+            if is_sharded(value):
+                raise UserError(f"{name} is made from a shard; .full_tensor() gives all of it. {RULE_OF_WEIGHTS}")
             amount = value.detach().sum(dtype=torch.float64) if isinstance(value, Tensor) else value
             self._own[name] = self._own.get(name, 0) + amount
 
@@ -111,7 +121,7 @@ class Sums:
         return dict(totals)
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")
 
 

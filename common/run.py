@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 RULE_OF_OPTIMIZERS = (
     "The rule: join all optimizers with common.optimizers.Combined(first, second), and give that to Run"
 )
-RULE_OF_STATE = "The rule: whatever training changes belongs in the module that Run is given as `state`"
+RULE_OF_STATE = "The rule: whatever training changes belongs in the module that Run is given as `state`, in start_run"
 RULE_OF_BUFFERS = (
     "The rule: a checkpoint holds one copy of a buffer, so update it from sums over all ranks, or register it with "
     "persistent=False"
@@ -53,7 +53,7 @@ class Run:
     """Resumes `state` and `optimizer` if `args.resume` says so. The script then loops over `steps`, and ends each.
 
     `state` holds every parameter and buffer that training changes, and `identity` whatever a step's number means
-    nothing without. `on_terminal` are patterns for the metrics to print. Everything but `report` is collective.
+    nothing without. `on_terminal` are patterns for the metrics to print. Every method is collective.
     """
 
     def __init__(
@@ -80,6 +80,8 @@ class Run:
         self._samples: list[dict[str, Any]] = []
         self._check_parameters()
         self._check_buffers()
+        saved = set(state.modules())
+        self._unsaved = {root: _checksum(root) for root in lockstep.ROOTS if root not in saved}  # Such as a teacher.
 
         store.inputs["the script"] = hashlib.sha256(Path(inspect.getfile(type(args))).read_bytes()).hexdigest()[:16]
         resumed = store.resume(state, optimizer, identity, schedule.total) if args.resume else None
@@ -101,15 +103,21 @@ class Run:
             self._hook.remove()
             self._store.stop(self.done, self._state, self._optimizer, self._identity)
 
-    def report(self, metrics: dict[str, float], samples: Sequence[dict[str, Any]] = ()) -> None:
+    def report(self, metrics: dict[str, Any], samples: Sequence[dict[str, Any]] = ()) -> None:
         """Add to this step's line of metrics.jsonl, and to samples.jsonl. Only rank 0's are written."""
-        self._metrics |= {name: value.item() if hasattr(value, "item") else value for name, value in metrics.items()}
+        for name, value in metrics.items():
+            if lockstep.is_sharded(value):  # Made from a weight. On its own, item() would give this rank's part.
+                lockstep.check_in(f"the gathering of {name}")
+                value = value.full_tensor()
+            self._metrics[name] = value.item() if hasattr(value, "item") else value
         self._samples += samples
 
     def end_step(self, step: int) -> None:
         """Log what was reported, and save and export if they are due."""
         lockstep.check_in(f"the end of step {step}", is_patient=True)
         self._check_optimizers()
+        if step in self.steps[:2] and self._args.save_optimizer:  # Long before the first save.
+            ranks.on_every_rank(self._check_unsaved_models)
         lockstep.reshard(self._state)
         if self._samples:
             self._logger.samples(step, self._samples)
@@ -121,6 +129,7 @@ class Run:
             self._write_export(f"exports/step-{step}", to_hub=True)
         if step in self._saves and self._args.save_optimizer:
             self._check_buffers()
+            ranks.on_every_rank(self._check_unsaved_models)
             self._store.save(step, self._state, self._optimizer, self._identity)
 
     def finish(self) -> None:
@@ -159,9 +168,21 @@ class Run:
         for stranger in self._stepped - set(optimizers.members(self._optimizer)):
             raise UserError(f"a second {type(stranger).__name__} has stepped, but is not saved. {RULE_OF_OPTIMIZERS}")
 
+    def _check_unsaved_models(self) -> None:
+        for root, checksum in self._unsaved.items():
+            if _checksum(root) != checksum:
+                raise UserError(f"{lockstep.ROOTS[root]} has changed, and a resume would reset it. {RULE_OF_STATE}")
+
     def _check_buffers(self) -> None:
         buffers = pretrained.persistent_buffers(self._state)
         sums = ranks.on_every_rank(lambda: {name: repr(it.double().sum().item()) for name, it in buffers.items()})
         for name in buffers:
             if any(theirs[name] != sums[0][name] for theirs in sums):
                 raise UserError(f"the buffer {name} differs between the ranks. {RULE_OF_BUFFERS}")
+
+
+def _checksum(root: nn.Module) -> str:
+    """Of this rank's shards."""
+    lockstep.reshard(root)
+    shards: list[Any] = [it.detach() for it in root.parameters() if lockstep.is_sharded(it)]
+    return repr([shard.to_local().sum().item() for shard in shards])

@@ -21,7 +21,11 @@ class Result:
 
 
 class Environment(Protocol):
-    """A task is any object that pickles and has the strings `name`, `path` (unique in its set) and `instruction`."""
+    """A task is any object that pickles and has the strings `name`, `path` (unique in its set) and `instruction`.
+
+    agent_rl.py enforces the limits on tokens. Those on turns and time (--max-turns, --agent-timeout), like the flags
+    for sandboxes, prompts and parsing, have an effect only if the environment reads them.
+    """
 
     def read_tasks(self, held_out: bool) -> list[Any]:
         """Those of --data or --eval-data, in the same order on every rank. All ranks call it together."""

@@ -254,6 +254,44 @@ def test_a_module_added_after_sharding_is_refused(tmp_path, monkeypatch):
         run(**tiny_run("sft", tmp_path), output_dir=tmp_path)
 
 
+def test_a_moving_average_that_is_not_saved_is_refused(tmp_path, monkeypatch):
+    models = []
+
+    def load_two(*arguments, load=sft.load_sharded):
+        models.extend([load(*arguments), load(*arguments).requires_grad_(False)])
+        return models[0]
+
+    def update_and_follow(*arguments, update=sft.update):
+        outcome = update(*arguments)
+        for parameter, average in zip(*(model.parameters() for model in models), strict=True):
+            average.lerp_(parameter.detach(), 0.5)
+        return outcome
+
+    monkeypatch.setattr(sft, "load_sharded", load_two)
+    monkeypatch.setattr(sft, "update", update_and_follow)
+    with pytest.raises(UserError, match=r"Policy number \d+ has changed, and a resume would reset it.*`state`"):
+        run(**tiny_run("sft", tmp_path), output_dir=tmp_path)
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_state_that_is_added_beside_the_networks_is_resumed(tmp_path, monkeypatch):
+    class Models(rloo_ebm.Models):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.register_buffer("baseline", torch.zeros(()))
+
+    def step_and_count(models, *rest, train_step=rloo_ebm.train_step):
+        models.baseline = models.baseline + 1  # A new tensor each time.
+        values, samples = train_step(models, *rest)
+        return values | {"baseline": models.baseline}, samples
+
+    monkeypatch.setattr(rloo_ebm, "Models", Models)
+    monkeypatch.setattr(rloo_ebm, "train_step", step_and_count)
+    for steps in (2, 3):
+        rows = run(rloo_ebm, **tiny_run("rloo_ebm", tmp_path) | {"max_steps": steps}, output_dir=tmp_path)
+    assert column(rows, "baseline") == [1, 2, 3]
+
+
 def test_a_resume_names_what_an_edit_has_added_or_removed(tmp_path, monkeypatch, capsys):
     def with_(name, value):
         return lambda lm, wrap=sft.Policy: (policy := wrap(lm), setattr(policy, name, value))[0]
@@ -330,6 +368,26 @@ def test_unequal_passes_name_the_rule(change, script, bubblewrap, tmp_path):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_weight_used_outside_the_forward_names_the_rule(script, bubblewrap, tmp_path):
     assert lockstep.RULE_OF_WEIGHTS in failure_of(script, head_outside, tmp_path)
+
+
+def test_a_gradient_that_would_pass_fsdp_by_names_the_rule(device):
+    weight = sft.load_sharded(MODEL, sft.Policy, ARGS, device).lm.lm_head.weight
+    with pytest.raises(UserError, match=r"outside its forward pass\. The rule: a weight is whole"):
+        weight.square().sum().full_tensor().backward()
+    with pytest.raises(UserError, match="norm is made from a shard"):
+        lockstep.Sums().add(norm=weight.norm())
+
+
+def report_a_norm(script, rank):
+    train_step = script.train_step
+    script.train_step = lambda it, *rest: {"norm": it.lm.lm_head.weight.detach().norm()} | train_step(it, *rest)
+
+
+@pytest.mark.slow
+def test_a_metric_of_a_weight_covers_every_shard(tmp_path):
+    complete("sft", tiny_run("sft", tmp_path) | {"output_dir": tmp_path / "run"}, tmp_path / "log", report_a_norm)
+    expected = load_file(MODEL / "model.safetensors")["model.embed_tokens.weight"].norm().item()
+    assert metrics(tmp_path / "run")[0]["norm"] == pytest.approx(expected)
 
 
 def stuck(policy, rank):

@@ -29,7 +29,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 import torch.distributed as dist
 import tyro
@@ -56,6 +56,20 @@ USED = """model config data data_split task_variables reward_key sandbox sandbox
 @dataclass(frozen=True)
 class Args(agent_rl.Args):
     """Make on-policy expert corrections for sft.py. It takes agent_rl.py's configs. Its own flags come last."""
+
+    # These are agent_rl.py's, with what they mean here.
+    model: str | None = None
+    """The student: a hub id, folder or s3:// prefix."""
+    temperature: float = 1.0
+    """For the student's replies."""
+    seed: int = 0
+    """Seeds the student, and the turn at which the expert takes over."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Type of the student's computation; auto is bf16 on CUDA, else fp32."""
+    dry_run: bool = False
+    """Check the settings and the tasks, and count the episodes."""
+    resume: bool = False
+    """Play only the episodes that the log lacks, or that were lost or refused."""
 
     output: str = "corrections.jsonl"
     """The kept episodes. Every episode, with its verdict, goes to this name plus .log, which --resume reads."""
