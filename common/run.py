@@ -74,10 +74,9 @@ class Run:
         self._optimizer = optimizer
         self._identity = identity
         self._export = export
-        self._total = schedule.total
         self._saves = set() if args.eval_only else schedule.due(args.save_every, args.save_at_start)
         self._metrics: dict[str, float] = {}  # These two are of the step under way.
-        self._samples: list[dict[str, Any]] = []
+        self._samples: list[Sequence[dict[str, Any]]] = []
         self._check_parameters()
         self._check_buffers()
         saved = set(state.modules())
@@ -92,7 +91,8 @@ class Run:
         if added and not args.eval_only:
             warn(f"from_pretrained will not know {', '.join(list(added)[:5])}: exports keep such in {pretrained.ADDED}")
 
-        stepped = self._stepped = weakref.WeakSet[torch.optim.Optimizer]()  # Every optimizer in this process that has.
+        stepped = weakref.WeakSet[torch.optim.Optimizer]()  # Every optimizer in this process that has stepped.
+        self._stepped = stepped
         self._hook = register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(optimizer))
         store.defer_signals()
 
@@ -103,14 +103,15 @@ class Run:
             self._hook.remove()
             self._store.stop(self.done, self._state, self._optimizer, self._identity)
 
-    def report(self, metrics: dict[str, Any], samples: Sequence[dict[str, Any]] = ()) -> None:
+    def report(self, metrics: dict[str, Any], samples: Sequence[dict[str, Any]] | None = None) -> None:
         """Add to this step's line of metrics.jsonl, and to samples.jsonl. Only rank 0's are written."""
         for name, value in metrics.items():
             if lockstep.is_sharded(value):  # Made from a weight. On its own, item() would give this rank's part.
                 lockstep.check_in(f"the gathering of {name}")
                 value = value.full_tensor()
             self._metrics[name] = value.item() if hasattr(value, "item") else value
-        self._samples += samples
+        if samples is not None:
+            self._samples.append(samples)
 
     def end_step(self, step: int) -> None:
         """Log what was reported, and save and export if they are due."""
@@ -119,8 +120,8 @@ class Run:
         if step in self.steps[:2] and self._args.save_optimizer:  # Long before the first save.
             ranks.on_every_rank(self._check_unsaved_models)
         lockstep.reshard(self._state)
-        if self._samples:
-            self._logger.samples(step, self._samples)
+        for samples in self._samples:
+            self._logger.samples(step, list(samples))
         if self._metrics:
             self._logger.log(step, self._metrics)
         self._metrics, self._samples = {}, []

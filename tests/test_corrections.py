@@ -303,7 +303,7 @@ def test_bad_settings(settings, message, base):
 def test_the_help_lists_only_the_flags_that_are_used(capsys):
     with pytest.raises(SystemExit, match="0"):
         corrections.show_help()
-    listed = set(re.findall(r"^\W{,2}--([\w-]+)", capsys.readouterr().out, re.MULTILINE))
+    listed = set(re.findall(r"^\W{,2}--(\w[\w-]*)", capsys.readouterr().out, re.MULTILINE))
     own = {it.name for it in dataclasses.fields(corrections.Args)} - {
         it.name for it in dataclasses.fields(agent_rl.Args)
     }
