@@ -29,7 +29,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Annotated, Any, Literal, NamedTuple
 
 import torch.distributed as dist
 import tyro
@@ -380,7 +380,7 @@ def main(args: Args) -> None:
 def show_help() -> None:
     """Without agent_rl.py's training flags. Those are accepted all the same, so that its configs can be given."""
     hidden = [
-        (it.name, tyro.conf.Suppress[Any], field(default=None))
+        (it.name, Annotated[Any, tyro.conf.Suppress], field(default=None))
         for it in dataclasses.fields(agent_rl.Args)
         if it.name not in USED.split()
     ]
