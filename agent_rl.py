@@ -1307,7 +1307,7 @@ class TransformersEngine:
 # ---- Asynchrony: rank 0 hands out episodes, and each engine rank plays its share ----
 #
 #   trainers                  rank 0                          each engine rank
-#   Rollouts.publish  ----->  Dispatcher  -- Orders ------->  Worker: `play` in sandboxes, and an engine
+#   Rollouts.publish  ----->  Dispatcher  -- Orders ------->  Worker: the environment, and an engine
 #   Rollouts.collect  <-----  (queues)    <- Report --------
 #   Roles.broadcast   ------------------- weights ---------->
 
