@@ -54,7 +54,7 @@ class RunStore:
         self._saved_step = 0
         self._signal = 0  # The one that the ranks have agreed to obey.
         self._lock = -1  # A file descriptor, on rank 0.
-        self._is_source_sent = False
+        self._sent_source: dict[Path, int] = {}  # The files of source/ that the mirror has, with their times.
         ranks.once_per_node(self._check_writable)
         if not args.resume:
             self._refuse_if(SIGNS_OF_A_RUN, "already holds a run: pass --resume, or choose another place")
@@ -245,9 +245,11 @@ class RunStore:
                     storage.write_whole(self.folder / name, fs.cat_file(f"{self._remote}/{name}"))
 
     def _upload_records(self) -> None:
-        source = [] if self._is_source_sent else list(self.folder.glob("source/**/*"))  # It is written once a job.
-        self._mirror.put(filter(Path.is_file, [*(self.folder / name for name in RECORDS), *source]), growing=True)
-        self._is_source_sent |= (self.folder / "source/packages.txt") in source
+        # By time, since a resume's first upload can come before this job has written its own source.
+        source = {path: path.stat().st_mtime_ns for path in self.folder.glob("source/**/*")}
+        unsent = [path for path, written in source.items() if self._sent_source.get(path) != written]
+        self._mirror.put(filter(Path.is_file, [*(self.folder / name for name in RECORDS), *unsent]), growing=True)
+        self._sent_source = source
 
     def _upload_export(self, name: str) -> None:
         self._mirror.remove(name, first="config.json")

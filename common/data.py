@@ -305,9 +305,7 @@ def _type_of(array: np.ndarray) -> int:
     if array.ndim != 1 or array.dtype.kind not in "biuf":
         raise UserError(f"a table holds flat arrays of numbers, not one of {array.dtype} with the shape {array.shape}")
     is_integer = array.dtype.kind in "iu"
-    if len(array) == 0 and (
-        is_integer or array.dtype == np.float64
-    ):  # np.array([]) is float64, and means nothing by it.
+    if len(array) == 0 and (is_integer or array.dtype == np.float64):  # np.array([]) is float64 by default.
         return 0
     if is_integer and array.min() >= -(2**31) and array.max() < 2**31:
         return 0
